@@ -1,0 +1,58 @@
+"""Calibrates the exits, and spends the quality budget on int8 and on leaving early."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+from scipy.optimize import minimize_scalar
+
+from foldstream.arrays import Floats, Ints
+from foldstream.bundle import Exits
+from foldstream.exits import log_softmax, take_exits
+from foldstream.quality import macro_f1
+
+# From cautious to bold.
+_THRESHOLDS = (0.999, 0.998, 0.995, *(round(0.99 - 0.01 * step, 2) for step in range(50)))
+
+
+def log_loss(labels: Ints, scores: Floats, spans: Sequence[slice]) -> float:
+    """The mean over known labels, given log-probabilities."""
+    rows, targets = np.nonzero(labels >= 0)
+    columns = np.array([span.start for span in spans])[targets] + labels[rows, targets]
+    return float(-scores[rows, columns].sum() / max(len(rows), 1))
+
+
+def calibrate(logits: Floats, labels: Ints, spans: Sequence[slice]) -> tuple[float, ...]:
+    """One temperature per exit, so that a confidence means the same at every exit and in every model."""
+
+    def loss(temperature: float, exit: int) -> float:
+        return log_loss(labels, log_softmax(logits[:, exit] / temperature, spans), spans)
+
+    # The bounds keep a few rows that happen to be all right, or all wrong, from going to extremes.
+    fits = [minimize_scalar(loss, bounds=(0.5, 3.0), args=(exit,)) for exit in range(logits.shape[1])]
+    return tuple(round(float(fit.x), 3) for fit in fits)
+
+
+def expected_cost(reference: Floats, scores: Floats, spans: Sequence[slice]) -> float:
+    """The macro-F1 that `scores` would lose, were labels drawn from the calibrated `reference`.
+
+    int8 flips a handful of held-out labels, too few to count by: which way they fall is luck.
+    """
+
+    def expected(span: slice, chosen: Floats) -> float:
+        picks = np.eye(span.stop - span.start)[chosen[:, span].argmax(axis=1)]
+        return macro_f1(np.exp(reference[:, span]).T @ picks)
+
+    return float(np.mean([expected(span, reference) - expected(span, scores) for span in spans]))
+
+
+def boldest_exits(
+    logits: Floats, exits: Exits, spans: Sequence[slice], acceptable: Callable[[Floats], bool]
+) -> Exits:
+    """Lowers the threshold until the scores that it gives are first unacceptable."""
+    for threshold in _THRESHOLDS if len(exits.depths) > 1 else ():
+        bolder = replace(exits, threshold=threshold)
+        if not acceptable(take_exits(logits, bolder, spans)[0]):
+            break
+        exits = bolder
+    return exits

@@ -1,0 +1,75 @@
+"""`foldstream train` and `foldstream import`. torch is imported only once the input has been checked."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from foldstream.extras import require_train_extra
+from foldstream_export.recipe import Count, Recipe
+
+
+def train(
+    data: Path,
+    /,
+    *,
+    out: Path,
+    options: Recipe,
+    recipe: Annotated[Path | None, Parameter(help="A TOML file with any of these options.")] = None,
+) -> None:
+    """Make a bundle from a table of labelled posts. Run it again to resume after an interruption.
+
+    Parameters
+    ----------
+    data
+        A CSV, TSV, JSON Lines or Parquet file, gzipped or not.
+    out
+        A new folder for the bundle.
+    """
+    require_train_extra()
+    from foldstream_export.corpus import Corpus
+    from foldstream_export.splits import Splits
+    from foldstream_export.workspace import check_out
+
+    check_out(out)
+    corpus = Corpus.read(data, options)
+    splits = Splits.of(corpus, options.folds, options.seed)
+
+    from foldstream_export.training import train_bundle
+
+    train_bundle(data, corpus, splits, options, out)
+
+
+def import_(
+    model: str,
+    /,
+    *,
+    out: Path,
+    sample: Path | None = None,
+    text: str = "text",
+    max_tokens: Count = 512,
+    threads: Count | None = None,
+) -> None:
+    """Make a bundle from a fine-tuned Hugging Face classifier. Its events have the fields `id` and `text`.
+
+    Parameters
+    ----------
+    model
+        The classifier's name or folder.
+    out
+        A new folder for the bundle.
+    sample
+        A file of typical texts, with no need for labels. From it the bundle learns to leave early.
+    text
+        The sample's text column.
+    max_tokens
+        Texts are cut here, or at the encoder's own limit.
+    threads
+        CPU threads. By default, as many as the CPU quota allows.
+    """
+    require_train_extra()
+    from foldstream_export.importing import import_bundle, read_sample
+    from foldstream_export.workspace import check_out
+
+    check_out(out)
+    import_bundle(model, out, read_sample(sample, text) if sample else [], max_tokens, threads)

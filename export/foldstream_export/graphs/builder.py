@@ -1,0 +1,51 @@
+"""Writes ONNX nodes as expressions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+OPSET = 18
+CONTRIB = "com.microsoft"
+_IR_VERSION = 10
+Shapes = Mapping[str, Sequence[int | str]]
+
+
+class Builder:
+    def __init__(self, prefix: str) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+        self._prefix = prefix
+
+    def __call__(self, op: str, *inputs: Any, name: str | None = None, **attributes: Any) -> str:
+        """Adds a node and returns its output's name. An input that is no name becomes a constant."""
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        output = name or f"{self._prefix}/{op}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, names, [output], **attributes))
+        return output
+
+    def constant(self, value: Any) -> str:
+        array = value.detach().numpy() if hasattr(value, "detach") else np.asarray(value)
+        self.constants.append(
+            numpy_helper.from_array(array, f"{self._prefix}/constant_{len(self.constants)}")
+        )
+        return str(self.constants[-1].name)
+
+    def model(self, inputs: Shapes, outputs: Shapes) -> onnx.ModelProto:
+        def declare(shapes: Shapes) -> list[onnx.ValueInfoProto]:
+            kinds = {"input_ids": onnx.TensorProto.INT64}
+            return [
+                helper.make_tensor_value_info(name, kinds.get(name, onnx.TensorProto.FLOAT), shape)
+                for name, shape in shapes.items()
+            ]
+
+        graph = helper.make_graph(self.nodes, self._prefix, declare(inputs), declare(outputs), self.constants)
+        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(CONTRIB, 1)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+
+
+def import_contrib(model: onnx.ModelProto) -> None:
+    if all(opset.domain != CONTRIB for opset in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(CONTRIB, 1))

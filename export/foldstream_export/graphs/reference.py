@@ -1,0 +1,31 @@
+"""The fp32 graph, exported by optimum. Nothing else imports optimum."""
+
+import warnings
+from pathlib import Path
+
+from optimum.exporters.onnx import export
+from optimum.exporters.onnx.config import TextEncoderOnnxConfig
+from optimum.utils import NormalizedTextConfig
+
+from foldstream_export.graphs.builder import OPSET
+from foldstream_export.network import Network
+
+
+class _Config(TextEncoderOnnxConfig):
+    NORMALIZED_CONFIG_CLASS = NormalizedTextConfig
+
+    @property
+    def inputs(self) -> dict[str, dict[int, str]]:
+        return {name: {0: "batch_size", 1: "sequence_length"} for name in ("input_ids", "attention_mask")}
+
+    @property
+    def outputs(self) -> dict[str, dict[int, str]]:
+        return {name: {0: "batch_size"} for name in ("logits", "embedding")}
+
+
+def export_reference(network: Network, path: Path) -> None:
+    shapes = {"sequence_length": 8}
+    with warnings.catch_warnings(action="ignore"):  # The tracer warns about every Python branch.
+        export(
+            network, _Config(network.config), path, OPSET, input_shapes=shapes, disable_dynamic_axes_fix=True
+        )
