@@ -1,0 +1,1 @@
+"""Serving from Kafka to Kafka."""

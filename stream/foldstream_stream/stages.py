@@ -1,0 +1,84 @@
+"""A stage runs one job over one topic, and decides when and how much of it to fetch."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from foldstream_stream import metrics
+from foldstream_stream.jobs import Job
+from foldstream_stream.lanes import Lane, Part
+from foldstream_stream.watchdog import Watchdog, fail
+
+# A batch is sized to take about this long, which bounds a shutdown and the work lost to a rebalance.
+_BATCH_SECONDS = 1.0
+_SMALLEST_LIMIT, _LARGEST_LIMIT = 16, 4096
+_BATCHES_IN_FLIGHT = 3
+
+
+class Stage:
+    def __init__(self, job: Job, watchdog: Watchdog) -> None:
+        self.job, self.topic = job, job.source.name
+        self.lanes: list[Lane] = []
+        """Those that are being served."""
+        self.limit = _SMALLEST_LIMIT
+        """The most records in the next batch."""
+        self.stopping = False
+        self._watchdog = watchdog
+        self._changed = asyncio.Event()
+        self._backlog = 0
+        self._executor = ThreadPoolExecutor(1, job.name)
+
+    async def room(self) -> None:
+        """Waits until another batch should be fetched. This is what bounds memory."""
+        # Only under a backlog is a batch fetched ahead; otherwise events gather while the encoder runs.
+        while (
+            self.stopping
+            or not self.lanes
+            or sum(lane.unprepared for lane in self.lanes) > self._backlog
+            or sum(lane.uncommitted for lane in self.lanes) >= _BATCHES_IN_FLIGHT * self.limit
+        ):
+            await self._change()
+
+    def admit(self, batch: Sequence[Part], *, full: bool) -> None:
+        for part in batch:
+            part.lane.unprepared += len(part.records)
+            part.lane.uncommitted += len(part.records)
+        self._backlog = sum(len(part.records) for part in batch) if full else 0
+
+    async def agent(self, batches: AsyncIterator[Sequence[Part]]) -> None:
+        try:
+            async for batch in batches:
+                await self._prepare([part for part in batch if not part.lane.closed])
+                self.wake()
+        except Exception as error:  # Faust would restart the agent and carry on without this batch.
+            fail(error)
+
+    async def drain(self) -> None:
+        """Fetches no more, and waits until what was fetched is committed."""
+        self.stopping = True
+        while any(lane.uncommitted for lane in self.lanes):
+            await self._change()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def alive(self) -> None:
+        self._watchdog.progress(f"records of {self.topic}")
+        self.wake()
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def _prepare(self, batch: Sequence[Part]) -> None:
+        started, count = time.monotonic(), sum(len(part.records) for part in batch)
+        records = [part.records for part in batch]
+        prepared = await asyncio.get_running_loop().run_in_executor(self._executor, self.job.prepare, records)
+        for part, parsed in zip(batch, prepared, strict=True):
+            part.lane.submit(part, parsed)
+        metrics.BATCH_SIZE.labels(self.job.name).observe(count)
+        seconds = time.monotonic() - started
+        if count >= self.limit or seconds > _BATCH_SECONDS:
+            fitting = int(count * _BATCH_SECONDS / seconds)
+            self.limit = max(_SMALLEST_LIMIT, min(fitting, 4 * self.limit, _LARGEST_LIMIT))

@@ -1,0 +1,49 @@
+"""Reads a topic's committed records."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+from aiokafka import TopicPartition
+
+from foldstream.errors import FoldstreamError
+from foldstream_stream import clients
+from foldstream_stream.records import REASON, SOURCE, parse_source
+from foldstream_stream.settings import Cluster
+
+log = logging.getLogger(__name__)
+
+
+async def committed_records(cluster: Cluster, topic: str, *, follow: bool) -> AsyncIterator[list[Any]]:
+    """From the start: for ever, or to where the topic ends now."""
+    async with clients.admin(cluster) as admin:
+        if topic not in await admin.list_topics():
+            if not follow:
+                raise FoldstreamError(f"There is no topic {topic} at {cluster.brokers}.")
+            log.info("Waiting for the topic %s to be created.", topic)
+            while topic not in await admin.list_topics():
+                await asyncio.sleep(0.5)
+        (described,) = await admin.describe_topics([topic])
+    async with clients.reader(cluster) as reader:
+        reader.assign([TopicPartition(topic, each["partition"]) for each in described["partitions"]])
+        ends = await reader.end_offsets(list(reader.assignment()))
+        while follow or any([await reader.position(each) < end for each, end in ends.items()]):
+            yield [
+                record for records in (await reader.getmany(timeout_ms=200)).values() for record in records
+            ]
+
+
+def line(record: Any) -> bytes:
+    """A record's value. A dead letter's may be anything, so it is wrapped in JSON with its reason."""
+    headers = dict(record.headers)
+    if REASON not in headers or SOURCE not in headers:
+        return bytes(record.value or b"")
+    return msgspec.json.encode(
+        {
+            "reason": headers[REASON].decode(),
+            "source": parse_source(headers[SOURCE])[0],
+            "value": record.value and record.value.decode(errors="backslashreplace"),
+        }
+    )

@@ -1,0 +1,68 @@
+"""One partition's transactional producer."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aiokafka import AIOKafkaProducer, TopicPartition
+
+from foldstream_stream.records import Outgoing
+from foldstream_stream.settings import Settings
+
+_LARGEST_BATCH = 1_000_000
+Destination = tuple[str, int]
+
+
+class Transactions:
+    """Its id names the partition and not the worker, so starting it fences the partition's last owner."""
+
+    def __init__(self, settings: Settings, source: TopicPartition, max_bytes: int) -> None:
+        self._source, self._group = source, settings.group_id
+        self._producer = AIOKafkaProducer(
+            **settings.client_options(),
+            transactional_id=f"{self._group}:{source.topic}:{source.partition}",
+            max_batch_size=min(max_bytes, _LARGEST_BATCH),
+            retry_backoff_ms=20,
+        )
+
+    async def start(self) -> None:
+        """Returns once the last owner's open transaction has been aborted or completed."""
+        await self._producer.start()
+
+    async def close(self) -> None:
+        await self._producer.stop()
+
+    async def commit(
+        self, records: Mapping[Destination, Sequence[Outgoing]], offset: int
+    ) -> dict[Destination, int]:
+        """Writes the records and the source's next offset, all or none. Returns where each destination ends.
+
+        1. Begin.
+        2. Send the records.
+        3. Send the offset.
+        4. Wait for every record's acknowledgement: aiokafka would commit even after a failed send.
+        5. Commit.
+
+        After any error the process must end. The next owner's `start` settles what was left open.
+        """
+        producer = self._producer
+        await producer.begin_transaction()
+        sent = [await self._send(destination, outgoing) for destination, outgoing in records.items()]
+        await producer.send_offsets_to_transaction({self._source: offset}, self._group)
+        ends = {}
+        for destination, (receipts, last_count) in zip(records, sent, strict=True):
+            ends[destination] = (await asyncio.gather(*receipts))[-1].offset + last_count
+        await producer.commit_transaction()
+        return ends
+
+    async def _send(self, destination: Destination, records: Sequence[Outgoing]) -> tuple[list[Any], int]:
+        # Whole batches, because `send` costs a future and a coroutine per record.
+        batches = [batch := self._producer.create_batch()]
+        for key, value, headers in records:
+            listed = list(headers)
+            if batch.append(key=key, value=value, headers=listed, timestamp=None) is None:
+                batches.append(batch := self._producer.create_batch())
+                batch.append(key=key, value=value, headers=listed, timestamp=None)
+        topic, partition = destination
+        receipts = [await self._producer.send_batch(each, topic, partition=partition) for each in batches]
+        return receipts, batch.record_count()
