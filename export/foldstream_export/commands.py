@@ -15,6 +15,7 @@ def train(
     *,
     out: Path,
     options: Recipe,
+    checkpoint: Path | None = None,
     recipe: Annotated[Path | None, Parameter(help="A TOML file with any of these options.")] = None,
 ) -> None:
     """Make a bundle from a table of labelled posts. Run it again to resume after an interruption.
@@ -25,6 +26,8 @@ def train(
         A CSV, TSV, JSON Lines or Parquet file, gzipped or not.
     out
         A new folder for the bundle.
+    checkpoint
+        A new folder in which to save the fine-tuned encoder too, in Hugging Face's format.
     """
     require_train_extra()
     from foldstream_export.corpus import Corpus
@@ -32,12 +35,14 @@ def train(
     from foldstream_export.workspace import check_out
 
     check_out(out)
+    if checkpoint:
+        check_out(checkpoint)
     corpus = Corpus.read(data, options)
     splits = Splits.of(corpus, options.folds, options.seed)
 
     from foldstream_export.training import train_bundle
 
-    train_bundle(data, corpus, splits, options, out)
+    train_bundle(data, corpus, splits, options, out, checkpoint)
 
 
 def import_(

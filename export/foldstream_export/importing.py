@@ -76,7 +76,7 @@ def _speed_up(bundle: Bundle, network: Network, texts: Sequence[str], threads: i
         )
         scores, taken = take_exits(logits, spec.exits, spans)
         log.info(
-            "On %d texts of the sample, %.1f%% of labels agree with fp32, after %.1f of %d layers on average.",
+            "On %d sample texts, %.1f%% of labels agree with fp32, after %.1f of %d layers on average.",
             *(
                 len(texts),
                 100 * agreement(scores),

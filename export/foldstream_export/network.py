@@ -1,6 +1,7 @@
 """A Hugging Face classifier with an exit head after each layer, and its tokenizer."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,10 @@ class ExitHead(nn.Module):
         classes = self.project.out_features // 2
         # Flattened, this exports as a Gemm. A fourth MatMul beside Q, K and V would stop attention's fusion.
         flat = self.project(hidden.reshape(-1, self.project.in_features))
-        projected = flat.reshape(mask.shape[0], -1, 2 * classes)
-        attention = projected[..., :classes].masked_fill(mask[..., None] == 0, -1e4).softmax(dim=1)
-        return (attention * projected[..., classes:]).sum(dim=1)  # type: ignore[no-any-return]
+        projected = flat.reshape(mask.shape[0], -1, 2 * classes).transpose(1, 2)
+        attention = projected[:, :classes].masked_fill(mask[:, None] == 0, -1e4).softmax(dim=-1)
+        # A product and not a sum: ONNX Runtime's reductions add in an order that depends on the batch.
+        return (attention[:, :, None] @ projected[:, classes:, :, None]).reshape(-1, classes)  # type: ignore[no-any-return]
 
 
 class Network(nn.Module):
@@ -77,6 +79,14 @@ class Network(nn.Module):
             "logits": torch.stack([*logits, result.logits], dim=1),
             "embedding": torch.stack([states[:, 0] for states in hidden], dim=1),
         }
+
+    def save(self, folder: Path, base: str, classes: Sequence[str]) -> None:
+        """The classifier without its exit heads, for transformers and other engines."""
+        self.config.id2label = dict(enumerate(classes))
+        self.config.label2id = {name: number for number, name in enumerate(classes)}
+        self.classifier.save_pretrained(folder)
+        limit = self.tokenizer.truncation["max_length"]
+        transformers.AutoTokenizer.from_pretrained(base, model_max_length=limit).save_pretrained(folder)
 
     def tokens(self, texts: Sequence[str]) -> list[list[int]]:
         return tokenise(self.tokenizer, texts)[0]

@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def train_bundle(data: Path, corpus: Corpus, splits: Splits, recipe: Recipe, out: Path) -> None:
+def train_bundle(
+    data: Path, corpus: Corpus, splits: Splits, recipe: Recipe, out: Path, checkpoint: Path | None
+) -> None:
     device, threads = choose_device(recipe.device), choose_threads(recipe.threads)
     if device == "cuda" and not torch.cuda.is_available():
         raise FoldstreamError("torch cannot use CUDA. Check the NVIDIA driver, or pass --device cpu.")
@@ -59,6 +61,10 @@ def train_bundle(data: Path, corpus: Corpus, splits: Splits, recipe: Recipe, out
         assembly.spend_budget()
         assembly.fit_stackers()
         held_out = assembly.held_out_scores()
+    if checkpoint:
+        network.save(
+            checkpoint, recipe.encoder, [name for target in corpus.targets for name in target.classes]
+        )
 
     rows = [
         (name, stage, f"{100 * figures['macro_f1']:.1f}", f"{100 * figures['accuracy']:.1f}")

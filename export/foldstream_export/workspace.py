@@ -25,7 +25,7 @@ class Workspace:
 
 def check_out(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise FoldstreamError(f"--out {out} already holds something. Name a new folder, or remove this one.")
+        raise FoldstreamError(f"{out} already holds something. Name a new folder, or remove this one.")
 
 
 @contextmanager

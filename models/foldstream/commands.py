@@ -1,6 +1,7 @@
 """`foldstream predict` and `foldstream evaluate`."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,16 +37,30 @@ class ScoringOptions:
         if self.history:
             earlier = Dataset.read(self.history, classifier.manifest.schema)
             earlier.require_clean()
-            _answer(classifier, earlier, "History")
+            answer_all(classifier, earlier, "History")
         return classifier
 
 
 DEFAULTS = ScoringOptions()
 
 
-def _answer(classifier: Classifier, dataset: Dataset, description: str = "Scoring") -> Answers:
+def answer_all(classifier: Classifier, dataset: Dataset, description: str = "Scoring") -> Answers:
     with progress(description, len(dataset.events)) as advance:
         return classifier.answer(dataset.events, advance)
+
+
+def prediction_lines(classifier: Classifier, dataset: Dataset, answers: Answers) -> Iterator[bytes]:
+    """JSON Lines in the file's order, a chunk at a time. A row that was rejected gets its reason."""
+    place_of = {position: place for place, position in enumerate(dataset.positions)}
+    for start in range(0, len(dataset.records), CHUNK):
+        positions = range(start, min(start + CHUNK, len(dataset.records)))
+        places = [place_of[position] for position in positions if position in place_of]
+        events = [dataset.events[place] for place in places]
+        scored = iter(classifier.scorer.predictions(events, answers.take(places)))
+        yield msgspec.json.Encoder().encode_lines(
+            next(scored) if at in place_of else {"row": at + 1, "error": str(dataset.rejected[at])}
+            for at in positions
+        )
 
 
 def predict(
@@ -68,19 +83,9 @@ def predict(
         raise FoldstreamError(f"--out {out}: there is no folder {out.parent}.")
     dataset = Dataset.read(data, Bundle.open(bundle).manifest.schema)
     classifier = options.load(bundle)
-    answers = _answer(classifier, dataset)
-    place_of = {position: place for place, position in enumerate(dataset.positions)}
+    answers = answer_all(classifier, dataset)
     with out.open("wb") if out else nullcontext(sys.stdout.buffer) as file:
-        for start in range(0, len(dataset.records), CHUNK):
-            positions = range(start, min(start + CHUNK, len(dataset.records)))
-            places = [place_of[position] for position in positions if position in place_of]
-            events = [dataset.events[place] for place in places]
-            scored = iter(classifier.scorer.predictions(events, answers.take(places)))
-            lines = [
-                next(scored) if at in place_of else {"row": at + 1, "error": str(dataset.rejected[at])}
-                for at in positions
-            ]
-            file.write(msgspec.json.Encoder().encode_lines(lines))
+        file.writelines(prediction_lines(classifier, dataset, answers))
         file.flush()
     if dataset.rejected:
         first = dataset.problem(*next(iter(dataset.rejected.items())))
@@ -113,7 +118,7 @@ def evaluate(
     dataset = Dataset.read(data, manifest.schema, [target.name for target in manifest.targets])
     dataset.require_clean()
     labels = dataset.labels(manifest.targets)
-    summary = summarise(labels, _answer(options.load(bundle), dataset).probabilities, manifest.targets)
+    summary = summarise(labels, answer_all(options.load(bundle), dataset).probabilities, manifest.targets)
     if as_json:
         print(msgspec.json.encode({"rows": len(labels), "targets": summary}).decode())
         return

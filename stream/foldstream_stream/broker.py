@@ -134,7 +134,7 @@ def _java_command() -> list[str]:
         java = JavaLocator().locate(min_version=_JAVA)
     except Exception as error:  # Whatever the download raised.
         raise FoldstreamError(
-            f"Kafka needs Java {_JAVA} or later. None is on PATH, and fetching one failed ({str(error)[:200]}). "
+            f"Kafka needs Java {_JAVA} or later. None is on PATH, and a download failed: {error!s:.200}\n"
             "Install it with `apt install default-jre-headless`, `dnf install java-21-openjdk-headless` "
             "or `brew install --cask temurin`."
         ) from None

@@ -91,12 +91,10 @@ async def _stream(cluster: Cluster) -> None:
                 prediction = msgspec.json.decode(record.value)
                 delays.append(1000 * (time.monotonic() - sent[prediction["id"]]))
                 if show and len(delays) % (_RATE // 2) == 0:
-                    mood = prediction["predictions"]["mood"]
-                    print(
-                        f"   {prediction['user']:>4} {mood['label']:<8} {mood['probabilities'][mood['label']]:4.0%}"
-                        f" {delays[-1]:5.0f} ms  {texts[prediction['id']]}",
-                        flush=True,
-                    )
+                    user, mood = prediction["user"], prediction["predictions"]["mood"]
+                    label, text = mood["label"], texts[prediction["id"]]
+                    sureness = mood["probabilities"][label]
+                    print(f"   {user:>4} {label:<8} {sureness:4.0%} {delays[-1]:5.0f} ms  {text}", flush=True)
         await sending
         return delays
 
@@ -108,8 +106,6 @@ async def _stream(cluster: Cluster) -> None:
             delays = await send_and_watch(posts[_WARM_UP_POSTS:], show=True)
     except TimeoutError:
         raise FoldstreamError(f"Predictions did not arrive within {_TIMEOUT} s; see the log above.") from None
-    print(
-        f"   {len(delays)} predictions at {len(delays) / (time.monotonic() - started):.0f} a second. Latency: "
-        f"median {statistics.median(delays):.0f} ms, p99 {statistics.quantiles(delays, n=100)[-1]:.0f} ms.",
-        flush=True,
-    )
+    rate, percentiles = len(delays) / (time.monotonic() - started), statistics.quantiles(delays, n=100)
+    latency = f"median {percentiles[49]:.0f} ms, p99 {percentiles[98]:.0f} ms"
+    print(f"   {len(delays)} predictions at {rate:.0f} a second. Latency: {latency}.", flush=True)

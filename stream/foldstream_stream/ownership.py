@@ -141,9 +141,9 @@ class Ownership:
         if lane.table:
             if lane.table.store.scan(b"", 1):
                 raise FoldstreamError(
-                    f"The group {self.settings.group_id} has rows but no offsets; Kafka drops those of a group "
-                    "that is long idle. Reading from the start would count events twice. Set the group's "
-                    "offsets with kafka-consumer-groups, or start a new --group."
+                    f"The group {self.settings.group_id} has rows but no offsets. Kafka drops those of "
+                    "a group that is long idle. Reading from the start would count events twice. Set the "
+                    "group's offsets with kafka-consumer-groups, or start a new --group."
                 )
             # With the user's own keys the partitioner is unknown, so each partition gets every row.
             routed, partition = self.topics.routed, lane.source.partition
