@@ -1,0 +1,125 @@
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from msgspec.structs import replace
+
+from foldstream.bundle import Bundle
+from foldstream.devices import gpu_present
+from foldstream.encoder import Encoder
+from foldstream.schema import Schema, Target
+from foldstream.sessions import Session
+from foldstream.tokens import buckets
+from foldstream_export.graphs.quantise import quantise_weights
+from foldstream_export.graphs.stages import build_stages
+from foldstream_export.graphs.writer import write_bundle
+from foldstream_export.network import Network
+from tests.encoders import save_encoder
+
+CLASSES = ("a", "b", "c")
+TOLERANCE = {"fp32": 1e-5, "fp16": 5e-3, "int8": 5e-2}
+
+
+@pytest.fixture(scope="module", params=["bert", "distilbert", "roberta", "mpnet"])
+def exported(request, tmp_path_factory):
+    source = save_encoder(tmp_path_factory.mktemp(request.param), request.param, CLASSES)
+    network = Network.fine_tuned(str(source), 64, exits=True)
+    for weight in network.heads.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    words = network.classifier.get_input_embeddings().weight
+    words.data = words.data.half().float()  # As the stages store it, so that they can be held to 1e-5.
+    folder = tmp_path_factory.mktemp("bundle")
+    return network, write_bundle(
+        network, folder, "tiny", Schema(("text",)), (Target("label", CLASSES),), [], 1
+    )
+
+
+@pytest.fixture(scope="module")
+def texts(posts):
+    return [*(post["text"] for post in posts[:150]), "a [PAD] in the text", "the app " * 100, "\u200b"]
+
+
+@pytest.mark.parametrize("graph", TOLERANCE)
+def test_each_graph_equals_torch(exported, texts, graph):
+    network, bundle = exported
+    wanted = network.infer(network.tokens(texts))[0]
+    np.testing.assert_allclose(Encoder(bundle, graph, "cpu", 2).logits(texts), wanted, atol=TOLERANCE[graph])
+
+
+@pytest.mark.parametrize("graph", ["fp32", "fp16"])
+def test_the_graphs_for_cuda_ignore_padding(exported, texts, graph):
+    network, bundle = exported
+    tokens = network.tokens(texts)
+    ids, mask = (tensor.numpy() for tensor in network.batch(tokens))
+    found = Session(bundle.file(f"{graph}.onnx"), "cpu").run({"input_ids": ids, "attention_mask": mask})
+    np.testing.assert_allclose(found["logits"], network.infer(tokens)[0], atol=TOLERANCE[graph])
+
+
+def test_the_stages_equal_torch_before_quantising(exported, texts, tmp_path):
+    network, _ = exported
+    if not network.family:
+        pytest.skip("this architecture runs as one graph")
+    tokens = network.tokens(texts[-3:-2])
+    logits, embedding = network.infer(tokens)
+    tensors = {"input_ids": np.array(tokens)}
+    for exit, stage in enumerate(build_stages(network, network.family)):
+        onnx.save(stage, tmp_path / "stage.onnx")
+        found = Session(tmp_path / "stage.onnx", "cpu").run(tensors)
+        np.testing.assert_allclose(found["logits"][:, 0], logits[:, exit], atol=1e-5)
+        np.testing.assert_allclose(found["embedding"][:, 0], embedding[:, exit], atol=2e-3)
+        tensors = {"hidden": found.get("next_hidden")}
+
+
+def test_attention_is_fused_in_every_layer_for_cuda(exported):
+    network, bundle = exported
+    if not network.family:
+        pytest.skip("ONNX Runtime has no fusion for this architecture")
+    graph = onnx.load(bundle.file("fp16.onnx")).graph
+    assert Counter(node.op_type for node in graph.node)["Attention"] == network.config.num_hidden_layers
+    assert max(graph.initializer, key=lambda tensor: tensor.ByteSize()).data_type == onnx.TensorProto.FLOAT16
+
+
+@pytest.mark.parametrize("graph", ["int8", "fp32"])
+def test_batch_mates_change_no_bit(exported, texts, graph):
+    _, bundle = exported
+    spec = bundle.manifest.encoder
+    spec = replace(spec, exits=replace(spec.exits, threshold=0.5), embedding_columns=(0, 5))
+    encoder = Encoder(Bundle(bundle.folder, replace(bundle.manifest, encoder=spec)), graph, "cpu", 2)
+    whole = encoder.read(texts)
+    order = np.random.default_rng(0).permutation(len(texts))
+    for batch in np.split(order, [1, 2, 3, 5, 12, 60]):
+        for found, wanted in zip(encoder.read([texts[k] for k in batch]), whole.take(batch), strict=True):
+            np.testing.assert_array_equal(found, wanted)
+    assert whole.cut.tolist() == [len(text) > 500 for text in texts]
+    assert len(set(whole.depth)) > 1 or len(spec.exits.depths) == 1
+
+
+@pytest.mark.skipif(not gpu_present(), reason="needs a GPU")
+@pytest.mark.parametrize("graph", ["fp32", "fp16"])
+def test_cuda_equals_torch(exported, texts, graph):
+    network, bundle = exported
+    found = Encoder.load(bundle, "cuda", 1, graph).logits(texts)
+    np.testing.assert_allclose(found, network.infer(network.tokens(texts))[0], atol=2e-2)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_pair_of_int8_weights_can_saturate(seed):
+    matrix = np.random.default_rng(seed).standard_t(3, (64, 40)).astype(np.float32)
+    weights, scales = quantise_weights(matrix)
+    pairs = weights.astype(int).reshape(32, 2, 40)
+    assert 255 * max(pairs.clip(0).sum(axis=1).max(), -pairs.clip(None, 0).sum(axis=1).min()) < 2**15
+    assert (np.abs(weights * scales - matrix) <= scales * 0.5001).all()
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_buckets_cover_every_text_within_the_budget(seed, padded):
+    lengths = np.random.default_rng(seed).integers(2, 90, 300).tolist()
+    groups = list(buckets(lengths, 64, padded=padded))
+    assert sorted(position for group in groups for position in group) == list(range(300))
+    for group in groups:
+        sizes = [lengths[position] for position in group]
+        assert len(group) == 1 or len(group) * max(sizes) <= 64
+        assert padded or len(set(sizes)) == 1

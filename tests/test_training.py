@@ -1,0 +1,182 @@
+import numpy as np
+import pytest
+import transformers
+
+from foldstream import Classifier, FoldstreamError
+from foldstream.bundle import Bundle, Exits
+from foldstream.exits import take_exits
+from foldstream.features import Features
+from foldstream_export import folds, training
+from foldstream_export.budget import boldest_exits
+from foldstream_export.corpus import Corpus
+from foldstream_export.recipe import Recipe
+from foldstream_export.splits import Splits
+from foldstream_export.stacking import StackerSearch
+from foldstream_stream import synthetic
+from tests.encoders import run, save_encoder, train_arguments, write_posts
+
+TEXT_ONLY = ("--text=text", "--label=mood")
+
+
+def corpus(tmp_path, posts, **options):
+    recipe = Recipe(text=("text",), label=("mood",), **options)
+    return Corpus.read(write_posts(tmp_path / "a.jsonl", posts), recipe)
+
+
+def test_the_stacker_uses_history_where_only_history_can_tell(bundle, posts):
+    manifest = Bundle.open(bundle).manifest
+    assert any(name.startswith("user:mean:score") for name in manifest.stackers["mood"].features)
+    assert (manifest.schema.numbers, manifest.schema.categories) == (("followers",), ("client",))
+    assert {path.suffix for path in bundle.iterdir()} == {".json", ".onnx", ".cbm"}
+    assert not bundle.with_name("bundle.partial").exists()
+
+
+def test_folds_share_no_user_and_the_latest_rows_are_held_out(tmp_path, posts):
+    read = corpus(tmp_path, posts[::-1], user="user", time="time")
+    splits = Splits.of(read, 3, 0)
+    users = [{read.events[row].user for row in fold} for fold in splits.folds]
+    assert sum(map(len, users)) == len(set.union(*users))
+    assert sorted(np.concatenate(splits.folds)) == sorted(splits.fit)
+    times = [[read.events[row].time for row in part] for part in (splits.fit, splits.choose, splits.report)]
+    assert max(times[0]) < min(times[1]) and max(times[1]) < min(times[2])
+
+
+def test_a_file_sorted_by_label_with_few_users_is_stratified(tmp_path):
+    read = corpus(tmp_path, sorted(synthetic.posts(400, users=3), key=lambda post: post["mood"]), user="user")
+    splits = Splits.of(read, 3, 0)
+    assert all(len(set(read.labels[part, 0])) == 3 for part in (splits.choose, splits.report, *splits.folds))
+
+
+def test_spellings_of_a_label_are_one_class(tmp_path):
+    labels = [5, 5.0, "5", "Good", "Good", " good ", None]
+    read = corpus(tmp_path, [{"text": "hi", "mood": label} for label in labels])
+    assert read.targets[0].classes == ("5", "Good")
+    assert read.labels[:, 0].tolist() == [0, 0, 0, 1, 1, 1, -1]
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({}, ("--text=txt", "--label=mood"), "no column 'txt'. Did you mean 'text'"),
+        ({}, (*TEXT_ONLY, "--meta=mood"), "'mood' is named twice"),
+        ({"mood": "rare"}, TEXT_ONLY, "1 rows of class 'rare', too few for 3 folds"),
+        ({"time": "31/12/2026"}, (*TEXT_ONLY, "--time=time"), "row 1: 'time' is not a time"),
+        ({"same": "x"}, ("--text=text", "--label=same"), "at least two classes"),
+        ({}, (*TEXT_ONLY, "--encoder=/no/such/folder"), "Cannot load the encoder"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(tmp_path, posts, change, options, message):
+    data = write_posts(tmp_path / "a.jsonl", [posts[0] | change, *posts[1:]])
+    with pytest.raises(FoldstreamError, match=message):
+        run("train", data, "--out", tmp_path / "bundle", *options)
+    assert list(tmp_path.iterdir()) == [data]
+
+
+def test_out_is_never_overwritten(tmp_path, posts_file):
+    (tmp_path / "thesis.txt").write_text("mine")
+    with pytest.raises(FoldstreamError, match="already holds something"):
+        run("train", posts_file, "--out", tmp_path, *TEXT_ONLY)
+
+
+def test_an_interrupted_run_resumes_and_ends_with_the_same_encoder(tmp_path, monkeypatch):
+    titles, fine_tune = [], folds.fine_tune
+
+    def interrupted_once(*arguments):
+        titles.append(arguments[-1])
+        if len(titles) == 2:
+            raise KeyboardInterrupt
+        return fine_tune(*arguments)
+
+    monkeypatch.setattr(folds, "fine_tune", interrupted_once)
+    arguments = train_arguments(tmp_path, *TEXT_ONLY, "--epochs=1", "--folds=2", posts=200)
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        run(*arguments)
+    assert not (tmp_path / "bundle").exists()
+    run(*arguments)
+    assert titles == ["Fold 1/2", "Fold 2/2", "Fold 2/2", "Refit"]
+    resumed = Bundle.open((tmp_path / "bundle").rename(tmp_path / "resumed")).manifest
+    run(*arguments)
+    assert Bundle.open(tmp_path / "bundle").manifest.encoder == resumed.encoder
+
+
+@pytest.mark.parametrize("family", ["distilbert", "roberta"])
+def test_several_labels_train_from_a_recipe_file(tmp_path, family, capsys):
+    rows = [
+        post | {"tagged": None if number % 5 == 0 else "#" in post["text"]}
+        for number, post in enumerate(synthetic.posts(900))
+    ]
+    encoder = save_encoder(tmp_path / "encoder", family)
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(
+        f'text = ["text"]\nlabel = ["mood", "tagged"]\nencoder = "{encoder}"\n'
+        "folds = 2\nlearning-rate = 3e-3\nthreads = 1\nepochs = 1\n"
+    )
+    run(
+        "train",
+        write_posts(tmp_path / "a.jsonl", rows),
+        "--out",
+        tmp_path / "b",
+        "--recipe",
+        recipe,
+        "--epochs=4",
+    )
+    table = capsys.readouterr().out
+    assert all(table.count(stage) == 2 for stage in ("Text model alone", "With the stacker", "As shipped"))
+    found = Classifier(tmp_path / "b").predict(["love the app #shop", "love the app"])
+    assert [each["predictions"]["tagged"]["label"] for each in found] == ["true", "false"]
+    assert list(found[0]["predictions"]) == ["mood", "tagged"]
+
+
+def test_cuda_without_a_gpu_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(training.torch.cuda, "is_available", lambda: False)
+    with pytest.raises(FoldstreamError, match="--device cpu"):
+        run(*train_arguments(tmp_path, *TEXT_ONLY, "--device=cuda", posts=100))
+
+
+def test_a_stacker_is_left_out_where_it_would_harm_later_rows():
+    draw = np.random.default_rng(0)
+    labels = draw.integers(2, size=1000)
+    # The feature gives the label away at first, and misleads on the latest rows.
+    leak = np.where(np.arange(1000) < 900, labels, 1 - labels).astype(np.float32)
+    numbers = np.c_[leak, draw.normal(size=1000).astype(np.float32)]
+    features = Features(numbers, np.empty((1000, 0), object), np.zeros(1000, int))
+    scores = np.log(np.where(np.eye(2)[labels] > 0, 0.7, 0.3))
+    splits = Splits(np.arange(900), np.arange(900, 950), np.arange(950, 1000), [])
+    assert StackerSearch(features, ["meta:leak", "embedding:0"], scores, labels, splits, 0, 1).run() is None
+
+
+def test_the_exit_threshold_stops_where_the_budget_does():
+    early = np.log([[0.95, 0.05], [0.855, 0.145], [0.6, 0.4]])
+    logits, spans = np.stack([early, np.log([[0.9, 0.1], [0.1, 0.9], [0.9, 0.1]])], axis=1), [slice(0, 2)]
+    exits = boldest_exits(
+        logits, Exits((1, 2), (1.0, 1.0)), spans, lambda s: s.argmax(axis=1).tolist() == [0, 1, 0]
+    )
+    assert exits.threshold == 0.86
+    assert take_exits(logits, exits, spans)[1].tolist() == [0, 1, 1]
+
+
+def test_an_imported_classifier_answers_as_transformers_does(tmp_path, posts):
+    source = save_encoder(tmp_path / "source", "distilbert", ["no", "yes"])
+    run("import", source, "--out", tmp_path / "bundle", "--threads=1")
+    texts = [post["text"] for post in posts[:30]]
+    wanted = transformers.pipeline("text-classification", str(source), top_k=None, device="cpu")(texts)
+    found = Classifier(tmp_path / "bundle").predict({"id": k, "text": text} for k, text in enumerate(texts))
+    for ours, theirs in zip(found, wanted, strict=True):
+        expected = {each["label"]: each["score"] for each in theirs}
+        assert ours["predictions"]["label"]["probabilities"] == pytest.approx(expected, abs=0.01)
+
+
+def test_a_sample_teaches_an_imported_classifier_to_leave_early(tmp_path, posts):
+    source = save_encoder(tmp_path / "source", "bert", ["no", "yes"])
+    sample = write_posts(tmp_path / "sample.jsonl", synthetic.posts(1500))
+    run("import", source, "--out", tmp_path / "bundle", "--sample", sample, "--threads=1")
+    texts = [post["text"] for post in posts]
+    reading = Classifier(tmp_path / "bundle").encoder.read(texts)
+    wanted = transformers.pipeline("text-classification", str(source), device="cpu")(texts)
+    assert np.mean(reading.scores.argmax(axis=1) == [each["label"] == "yes" for each in wanted]) > 0.97
+    assert reading.depth.mean() < 3
+
+
+def test_an_encoder_without_a_classifier_is_not_imported(tmp_path):
+    with pytest.raises(FoldstreamError, match="not a fine-tuned classifier"):
+        run("import", save_encoder(tmp_path / "source"), "--out", tmp_path / "bundle")
