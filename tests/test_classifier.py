@@ -4,10 +4,12 @@ import shutil
 import subprocess
 import sys
 
+import msgspec
 import pytest
 from sklearn.metrics import accuracy_score, f1_score
 
 from foldstream import BadEvent, Classifier, FoldstreamError, devices
+from foldstream.bundle import Bundle, Manifest
 from tests.encoders import run, write_posts
 
 
@@ -114,7 +116,11 @@ def test_a_graph_that_fails_its_probes_is_not_used(bundle, tmp_path):
             probe[:] = [row[1:] + row[:1] for row in probe]
 
     assert Classifier(bundle, device="cpu").encoder.graph == "int8"
-    assert Classifier(edit_manifest(bundle, tmp_path, spoil), device="cpu").encoder.graph == "fp32"
+    copy = edit_manifest(bundle, tmp_path, spoil)
+    with pytest.raises(FoldstreamError, match="was changed"):
+        Classifier(copy)
+    Bundle.seal(copy, msgspec.json.decode((copy / "manifest.json").read_bytes(), type=Manifest))
+    assert Classifier(copy, device="cpu").encoder.graph == "fp32"
 
 
 @pytest.mark.skipif(devices.gpu_present(), reason="needs a machine without a GPU")

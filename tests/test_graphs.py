@@ -13,6 +13,7 @@ from foldstream.schema import Schema, Target
 from foldstream.sessions import Session
 from foldstream.tokens import buckets
 from foldstream_export.graphs.quantise import quantise_weights
+from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
 from foldstream_export.graphs.writer import write_bundle
 from foldstream_export.network import Network
@@ -57,7 +58,7 @@ def test_the_graphs_for_cuda_ignore_padding(exported, texts, graph):
     np.testing.assert_allclose(found["logits"], network.infer(tokens)[0], atol=TOLERANCE[graph])
 
 
-def test_the_stages_equal_torch_before_quantising(exported, texts, tmp_path):
+def test_the_smoothed_stages_equal_torch_before_quantising(exported, texts, tmp_path):
     network, _ = exported
     if not network.family:
         pytest.skip("this architecture runs as one graph")
@@ -65,7 +66,7 @@ def test_the_stages_equal_torch_before_quantising(exported, texts, tmp_path):
     logits, embedding = network.infer(tokens)
     tensors = {"input_ids": np.array(tokens)}
     for exit, stage in enumerate(build_stages(network, network.family)):
-        onnx.save(stage, tmp_path / "stage.onnx")
+        onnx.save(smooth(stage, network.config.hidden_size, [tensors])[0], tmp_path / "stage.onnx")
         found = Session(tmp_path / "stage.onnx", "cpu").run(tensors)
         np.testing.assert_allclose(found["logits"][:, 0], logits[:, exit], atol=1e-5)
         np.testing.assert_allclose(found["embedding"][:, 0], embedding[:, exit], atol=2e-3)
@@ -85,7 +86,11 @@ def test_attention_is_fused_in_every_layer_for_cuda(exported):
 def test_batch_mates_change_no_bit(exported, texts, graph):
     _, bundle = exported
     spec = bundle.manifest.encoder
-    spec = replace(spec, exits=replace(spec.exits, threshold=0.5), embedding_columns=(0, 5))
+    spec = replace(
+        spec,
+        exits=replace(spec.exits, thresholds=(0.5, 0.5, 0.0)[-len(spec.exits.depths) :]),
+        embedding_columns=(0, 5),
+    )
     encoder = Encoder(Bundle(bundle.folder, replace(bundle.manifest, encoder=spec)), graph, "cpu", 2)
     whole = encoder.read(texts)
     order = np.random.default_rng(0).permutation(len(texts))

@@ -7,11 +7,11 @@ from foldstream.bundle import Bundle, Exits
 from foldstream.exits import take_exits
 from foldstream.features import Features
 from foldstream_export import folds, training
-from foldstream_export.budget import boldest_exits
 from foldstream_export.corpus import Corpus
 from foldstream_export.recipe import Recipe
 from foldstream_export.splits import Splits
 from foldstream_export.stacking import StackerSearch
+from foldstream_export.thresholds import boldest_exits
 from foldstream_stream import synthetic
 from tests.encoders import run, save_encoder, train_arguments, write_posts
 
@@ -149,9 +149,9 @@ def test_the_exit_threshold_stops_where_the_budget_does():
     early = np.log([[0.95, 0.05], [0.855, 0.145], [0.6, 0.4]])
     logits, spans = np.stack([early, np.log([[0.9, 0.1], [0.1, 0.9], [0.9, 0.1]])], axis=1), [slice(0, 2)]
     exits = boldest_exits(
-        logits, Exits((1, 2), (1.0, 1.0)), spans, lambda s: s.argmax(axis=1).tolist() == [0, 1, 0]
+        logits, Exits((1, 3), (1.0, 1.0)), spans, lambda s: s.argmax(axis=1).tolist() == [0, 1, 0]
     )
-    assert exits.threshold == 0.86
+    assert exits.thresholds == pytest.approx((0.95, 0), abs=1e-5)
     assert take_exits(logits, exits, spans)[1].tolist() == [0, 1, 1]
 
 

@@ -9,19 +9,20 @@ from msgspec.structs import replace
 from foldstream.arrays import Floats
 from foldstream.bundle import Bundle, Exits, GraphName, Manifest, StackerSpec
 from foldstream.encoder import Encoder
-from foldstream.exits import exit_scores, take_exits
+from foldstream.exits import exit_scores, log_softmax, take_exits
 from foldstream.features import Featuriser
 from foldstream.quality import mean_macro_f1
 from foldstream.readings import Reading
 from foldstream.schema import class_spans
 from foldstream.scorer import Scorer
-from foldstream_export.budget import boldest_exits, calibrate, expected_cost
+from foldstream_export.calibration import calibrate, expected_cost
 from foldstream_export.corpus import Corpus
 from foldstream_export.folds import OutOfFold
 from foldstream_export.recipe import Recipe
 from foldstream_export.replay import replay
 from foldstream_export.splits import Splits
 from foldstream_export.stacking import StackerSearch
+from foldstream_export.thresholds import boldest_exits
 
 log = logging.getLogger(__name__)
 # A cost measured on some rows differs on others, so only this share of the budget is spent.
@@ -42,7 +43,7 @@ class Assembly:
         self._fold_exits = self.bundle.manifest.encoder.exits
 
     def spend_budget(self) -> None:
-        """Chooses the CPU graph and the exit threshold."""
+        """Chooses the CPU graph and the exits' thresholds."""
         spec, spans, fit = self.bundle.manifest.encoder, self._spans, self.splits.fit
         texts, labels = self.corpus.texts(self.splits.choose), self.corpus.labels
         exact = self._encoder("fp32").logits(texts)
@@ -67,12 +68,16 @@ class Assembly:
             rounded / np.c_[[*exits.temperatures]],
         ]
         logits, truth = np.concatenate(calibrated), np.concatenate([labels[fit], labels[self.splits.choose]])
-        floor = mean_macro_f1(truth, logits[:, -1], spans) - _SPENT * left
-        threshold = boldest_exits(
-            logits, spec.exits, spans, lambda scores: mean_macro_f1(truth, scores, spans) >= floor
-        ).threshold
-        self._fold_exits = replace(self._fold_exits, threshold=threshold)
-        self._amend(exits=replace(exits, threshold=threshold), cpu_graph="int8")
+        deepest = log_softmax(logits[:, -1], spans)
+        floor = mean_macro_f1(truth, deepest, spans) - _SPENT * left
+
+        def acceptable(scores: Floats) -> bool:
+            return (
+                mean_macro_f1(truth, scores, spans) >= floor and expected_cost(deepest, scores, spans) <= left
+            )
+
+        thresholds = boldest_exits(logits, spec.exits, spans, acceptable).thresholds
+        self._amend(exits=replace(exits, thresholds=thresholds), cpu_graph="int8")
 
     def fit_stackers(self) -> None:
         self._amend(embedding_columns=tuple(range(self.out_of_fold.embedding.shape[-1])))
@@ -108,7 +113,7 @@ class Assembly:
         """Scores for the rows that only report, through the exported graphs."""
         spec, scorer, rows = self.bundle.manifest.encoder, Scorer(self.bundle), self.splits.report
         shipped = self._reading(self._encoder(spec.cpu_graph))
-        whole = self._reading(self._encoder("fp32", replace(spec.exits, threshold=None)))
+        whole = self._reading(self._encoder("fp32", replace(spec.exits, thresholds=())))
         layers = f"{shipped.depth[rows].mean():.1f} of {spec.exits.depths[-1]} layers"
         return {
             "Text model alone (fp32)": whole.scores[rows],
@@ -122,7 +127,7 @@ class Assembly:
         """For every event: out-of-fold outputs where it was fitted, the served encoder's elsewhere."""
         fit = self.splits.fit
         unseen = np.setdiff1d(np.arange(len(self.corpus.events)), fit)
-        exits = replace(self._fold_exits, threshold=served.spec.exits.threshold)
+        exits = replace(self._fold_exits, thresholds=served.spec.exits.thresholds)
         scores, taken = take_exits(self.out_of_fold.logits[fit], exits, self._spans)
         embedding = self.out_of_fold.embedding[fit, taken][:, list(served.spec.embedding_columns)]
         folds = Reading(

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,9 +51,8 @@ def fine_tune(
     body = [weight for weight in network.classifier.base_model.parameters() if weight.requires_grad]
     in_body = set(network.classifier.base_model.parameters())
     heads = [weight for weight in network.parameters() if weight not in in_body]
-    optimiser = torch.optim.AdamW(
-        [{"params": body}, {"params": heads, "lr": max(_HEAD_RATE, schedule.rate)}], schedule.rate, fused=True
-    )
+    groups: list[dict[str, Any]] = [{"params": body}, {"params": heads, "lr": max(_HEAD_RATE, schedule.rate)}]
+    optimiser = torch.optim.AdamW(groups, schedule.rate, fused=True)
     steps = schedule.epochs * math.ceil(len(examples.tokens) / schedule.batch_size)
     rates = get_linear_schedule_with_warmup(optimiser, int(_WARM_UP * steps), steps)
     device = network.classifier.device.type

@@ -17,10 +17,10 @@ from foldstream.encoder import Encoder
 from foldstream.errors import FoldstreamError
 from foldstream.exits import take_exits
 from foldstream.schema import Schema, Target, class_spans
-from foldstream_export.budget import boldest_exits
 from foldstream_export.distil import fit_exit_heads
 from foldstream_export.graphs.writer import CHECKED_TEXTS, write_bundle
 from foldstream_export.network import Network
+from foldstream_export.thresholds import boldest_exits
 from foldstream_export.workspace import workspace
 
 log = logging.getLogger(__name__)

@@ -21,4 +21,4 @@ def replay(manifest: Manifest, events: Sequence[Event], reading: Reading) -> Fea
     users = list(rows)[_RESTARTED_USERS]
     rows.update(zip(users, other.encode(other.decode([rows[user] for user in users])), strict=True))
     second, _ = featurise(events[middle:], reading.take(slice(middle, None)), rows)
-    return Features(*map(np.concatenate, zip(first, second, strict=True)))
+    return Features._make(map(np.concatenate, zip(first, second, strict=True)))

@@ -12,7 +12,7 @@ from foldstream.arrays import Floats, Ints
 from foldstream.exits import log_softmax
 from foldstream.features import Features
 from foldstream.stacker import stacker_inputs
-from foldstream_export.budget import log_loss
+from foldstream_export.calibration import log_loss
 from foldstream_export.splits import Splits
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class StackerSearch:
         )
 
     def _inputs(self, rows: Ints, columns: list[int]) -> catboost.FeaturesData:
-        return stacker_inputs(Features(*(array[rows] for array in self.features)), columns)
+        return stacker_inputs(Features._make(array[rows] for array in self.features), columns)
 
     def _pool(self, rows: Ints, columns: list[int]) -> catboost.Pool:
         # Boosting from the text model's scores: trees learn only its mistakes, and no trees is no harm.

@@ -1,9 +1,10 @@
 """The bundle format: a folder of data files under a versioned manifest."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -27,8 +28,8 @@ class Exits(msgspec.Struct, frozen=True):
     depths: tuple[int, ...]
     """Layers run before each head. The last head is the classifier's own."""
     temperatures: tuple[float, ...]
-    threshold: float | None = None
-    """A text leaves at the first head that is this confident about every target. None: at the last."""
+    thresholds: tuple[float, ...] = ()
+    """One per head, or none. A text leaves at the first head that is that confident about every target."""
 
 
 class EncoderSpec(msgspec.Struct, frozen=True):
@@ -58,9 +59,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """By target. A target without one is answered by the text model alone."""
     checksums: dict[str, str] = {}
 
-    def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(self, id=""))).hexdigest()[:16]
-
 
 class _Version(msgspec.Struct):
     format: int
@@ -81,11 +79,16 @@ class Bundle:
                     f"{folder} has bundle format {version}, and this release reads {FORMAT}. "
                     "Upgrade foldstream."
                 )
-            return cls(folder, msgspec.json.decode(data, type=Manifest))
+            manifest = msgspec.json.decode(data, type=Manifest)
         except (OSError, msgspec.DecodeError) as error:
             raise FoldstreamError(
                 f"{folder} is not a bundle ({error}). Make one with `foldstream train` or `import`."
             ) from None
+        if manifest.id != _digest(msgspec.json.decode(data)):
+            raise FoldstreamError(
+                f"{folder / MANIFEST} was changed after it was written. Copy the bundle again."
+            )
+        return cls(folder, manifest)
 
     @classmethod
     def seal(cls, folder: Path, manifest: Manifest) -> "Bundle":
@@ -93,7 +96,7 @@ class Bundle:
         names = [TOKENIZER, *(stacker.file for stacker in manifest.stackers.values())]
         names += [stage for graph in manifest.encoder.graphs.values() for stage in graph.stages]
         manifest = msgspec.structs.replace(manifest, checksums={n: checksum(folder / n) for n in names})
-        manifest = msgspec.structs.replace(manifest, id=manifest.digest())
+        manifest = msgspec.structs.replace(manifest, id=_digest(msgspec.to_builtins(manifest)))
         (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
         return cls(folder, manifest)
 
@@ -107,6 +110,11 @@ class Bundle:
         ):
             raise FoldstreamError(f"{path} is missing or does not match its checksum. Copy the bundle again.")
         return path
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    """Of the manifest as stored, so that fields added by later releases leave old ids valid."""
+    return hashlib.sha256(json.dumps(manifest | {"id": ""}, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def checksum(path: Path) -> str:

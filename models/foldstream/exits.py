@@ -1,11 +1,14 @@
 """The exit policy. It looks at one text's own scores, never at load or batch mates."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from foldstream.arrays import Flags, Floats, Ints
 from foldstream.bundle import Exits
+
+NEVER = 2.0
 
 
 def log_softmax(logits: Floats, spans: Sequence[slice]) -> Floats:
@@ -24,15 +27,15 @@ def exit_scores(logits: Floats, exits: Exits, spans: Sequence[slice], first: int
     return log_softmax(logits / temperatures[:, None], spans)
 
 
+def confidence(scores: Floats, spans: Sequence[slice]) -> Floats:
+    """The top class's probability, for the target where that is lowest."""
+    return np.exp(functools.reduce(np.minimum, (scores[..., span].max(axis=-1) for span in spans)))  # type: ignore[no-any-return]
+
+
 def settled(scores: Floats, exits: Exits, spans: Sequence[slice], first: int = 0) -> Flags:
     """By text and exit: whether the text may leave there."""
-    may_leave = np.full(scores.shape[:2], exits.threshold is not None)
-    if exits.threshold is not None:
-        for span in spans:
-            may_leave &= scores[..., span].max(axis=-1) >= np.log(exits.threshold)
-    if first + scores.shape[1] == len(exits.depths):
-        may_leave[:, -1] = True
-    return may_leave
+    thresholds = exits.thresholds or (NEVER,) * (len(exits.depths) - 1) + (0.0,)
+    return confidence(scores, spans) >= thresholds[first : first + scores.shape[1]]
 
 
 def take_exits(logits: Floats, exits: Exits, spans: Sequence[slice]) -> tuple[Floats, Ints]:

@@ -34,7 +34,7 @@ def text_statistics(texts: Sequence[str]) -> Floats:
 
     def tags(sign: str) -> NDArray[np.intp]:
         at = np.flatnonzero(codes == ord(sign))
-        return at[(kinds[at + 1] & ~kinds[at - 1] & _WORD) > 0]  # type: ignore[no-any-return]
+        return at[(kinds[at + 1] & ~kinds[at - 1] & _WORD) > 0]
 
     def count(at: NDArray[np.intp]) -> NDArray[np.intp]:
         return np.diff(np.searchsorted(at, bounds))

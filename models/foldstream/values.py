@@ -6,7 +6,7 @@ from decimal import Decimal
 
 MAX_NAME_LENGTH = 1024
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_MISSING_NUMBER = {"", "na", "n/a", "null", "none"}
+_MISSING_NUMBER = {"", "na", "n/a", "nan", "null", "none"}
 _TWITTER_TIME = "%a %b %d %H:%M:%S %z %Y"
 # As seconds this is the year 5138, as milliseconds 1973.
 _MILLISECONDS_FROM = 1e11

@@ -1,5 +1,6 @@
 """Opens the Kafka clients that are not a worker's consumer or producers."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -10,6 +11,9 @@ from aiokafka.errors import KafkaConnectionError
 
 from foldstream.errors import FoldstreamError
 from foldstream_stream.settings import Cluster
+
+# It logs every retry as an error. What cannot be retried reaches the user as an exception.
+logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
 
 class Unreachable(FoldstreamError):

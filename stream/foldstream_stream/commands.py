@@ -23,10 +23,6 @@ from foldstream_stream.settings import Cluster, Positive, Settings
 
 log = logging.getLogger(__name__)
 ConfigFile = Annotated[Path | None, Parameter(help="A TOML file with any of these options.")]
-# They log every retry as an error. What cannot be retried reaches the user as an exception.
-logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-for _chatty in ("faust", "foldstream_stream.faust_hooks.app"):
-    logging.getLogger(_chatty).setLevel(logging.ERROR)
 
 
 def serve(

@@ -1,7 +1,6 @@
 """`foldstream demo`: the whole job on a synthetic feed, run with the commands that a user would run."""
 
 import asyncio
-import logging
 import shlex
 import signal
 import statistics
@@ -39,7 +38,6 @@ With your own data:
 def demo() -> None:
     """Train on a small synthetic feed, serve it on a local Kafka, and show predictions arriving."""
     require_train_extra()
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="foldstream-demo-") as name:
         folder = Path(name)

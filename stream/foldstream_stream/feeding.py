@@ -1,6 +1,7 @@
 """Writes to an input topic: a file's rows, or a request to erase a user."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 
@@ -9,6 +10,7 @@ import msgspec
 from foldstream.dataset import Dataset
 from foldstream.errors import FoldstreamError
 from foldstream.schema import Schema
+from foldstream.values import as_time
 from foldstream_stream import clients
 from foldstream_stream.records import ERASE
 from foldstream_stream.settings import Cluster, Settings
@@ -21,7 +23,7 @@ def messages(dataset: Dataset, schema: Schema) -> Iterator[tuple[bytes | None, b
     """Keys and values in the order in which `predict` scores them. Bad rows follow, to be dead-lettered."""
     for position, event in zip(dataset.positions, dataset.events, strict=True):
         record = dict(dataset.records[position])
-        if schema.time and record[schema.time] is None:
+        if schema.time and math.isnan(as_time(record[schema.time])):
             record[schema.time] = event.time
         yield event.user.encode() if event.user else None, msgspec.json.encode(record)
     for position in dataset.rejected:

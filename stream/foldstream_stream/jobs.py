@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import msgspec
 
 from foldstream.aggregates import DAY, Expiry
+from foldstream.bundle import Manifest
 from foldstream.errors import BadEvent, FoldstreamError
 from foldstream.readings import Reading, TextModel
 from foldstream.schema import Event, Schema
@@ -20,6 +21,7 @@ from foldstream_stream.topics import Topic, Topics
 
 # More than an id, a user and a source can add to a prediction, even when every character is escaped.
 _PREDICTION_ROOM = 32 * 1024
+_PROBABILITY_ROOM = 32
 
 
 @dataclass
@@ -80,16 +82,18 @@ class Job(Protocol):
         """The work for one partition's transaction."""
 
 
-def _header_room(topics: Topics) -> int:
-    return max(topics.output.max_bytes - _PREDICTION_ROOM, topics.output.max_bytes // 4)
+def _header_room(manifest: Manifest, topics: Topics) -> int:
+    classes = sum(len(target.classes) for target in manifest.targets)
+    largest = _PREDICTION_ROOM + 2 * len(msgspec.json.encode(manifest.targets)) + _PROBABILITY_ROOM * classes
+    return max(topics.output.max_bytes - largest, topics.output.max_bytes // 4)
 
 
 class Routing:
     name = "route"
 
-    def __init__(self, schema: Schema, topics: Topics, routed: Topic) -> None:
+    def __init__(self, manifest: Manifest, topics: Topics, routed: Topic) -> None:
         self.source, self._routed = topics.input, routed
-        self._schema, self._header_room = schema, _header_room(topics)
+        self._schema, self._header_room = manifest.schema, _header_room(manifest, topics)
 
     def prepare(self, partitions: Sequence[Sequence[Any]]) -> list[Parsed]:
         return [Parsed.of(Inbound.of(records), self._schema, self._header_room) for records in partitions]
@@ -113,7 +117,7 @@ class Scoring:
     def __init__(self, model: TextModel, scorer: Scorer, topics: Topics, settings: Settings) -> None:
         self.source = topics.routed or topics.input
         self._model, self._scorer, self._output = model, scorer, topics.output
-        self._schema, self._header_room = scorer.manifest.schema, _header_room(topics)
+        self._schema, self._header_room = scorer.manifest.schema, _header_room(scorer.manifest, topics)
         self._inbound = Inbound.of_routed if topics.routed else Inbound.of
         self._check_keys = topics.changelog is not None and topics.routed is None
         self._expire_days = settings.expire_days

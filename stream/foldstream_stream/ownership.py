@@ -133,7 +133,7 @@ class Ownership:
         lane.committed = lane.submitted = offset
         stage.lanes.append(lane)
         await self.reader().follow(lane, generation)
-        stage.wake()
+        stage.alive()
 
     async def _begin(self, lane: Lane) -> int:
         """A partition's first commit: its first offset, and its rows from --history."""

@@ -54,12 +54,12 @@ class Store:
 
     def get(self, keys: list[bytes]) -> list[bytes | None]:
         with self._discarded_on_error():
-            return self._db.get(keys)  # type: ignore[return-value]
+            return self._db.get(keys)  # type: ignore[no-any-return]
 
     def scan(self, start: bytes, count: int) -> Sequence[tuple[bytes, bytes]]:
         with self._discarded_on_error():
             items = itertools.islice(self._db.items(from_key=start), count)
-            return [item for item in items if item[0] != _MARK]  # type: ignore[misc]
+            return [item for item in items if item[0] != _MARK]
 
     def write(self, rows: Iterable[tuple[bytes, bytes | None]], offset: int) -> None:
         """Rows and offset go in one batch, so that a crash cannot part them."""

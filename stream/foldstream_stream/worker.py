@@ -67,7 +67,7 @@ class Worker:
         os._exit(0)
 
     async def _serve(self) -> None:
-        settings, schema = self._settings, self._scorer.manifest.schema
+        settings = self._settings
         await start_endpoints(settings.http, self._watchdog.complaint, self._unready)
         self._watchdog.progress(_KAFKA)
         topics = await self._topics()
@@ -75,7 +75,7 @@ class Worker:
         folder, self._lock = claim_folder(root / settings.group_id)
         jobs: list[Job] = [Scoring(self._model, self._scorer, topics, settings)]
         if topics.routed:
-            jobs.append(Routing(schema, topics, topics.routed))
+            jobs.append(Routing(self._scorer.manifest, topics, topics.routed))
         stages = [Stage(job, self._watchdog) for job in jobs]
         ownership = Ownership(
             settings, topics, stages, folder, self._watchdog, lambda: app.reader, self._history

@@ -126,7 +126,7 @@ class Harness(ExitStack):
 
     def freeze(self, order):
         zombie = self.workers[0]
-        zombie.order(order) if order else zombie.signal(signal.SIGSTOP)
+        zombie.order(order) if order else zombie.send(signal.SIGSTOP)
         self.workers[0] = self.start(0)
         exitcode = self._wake(zombie)
         assert exitcode == 1 or not order, "the broker must fence a commit from before the freeze"
@@ -140,7 +140,7 @@ class Harness(ExitStack):
         until(lambda: zombie.obeyed, "the freeze")
         time.sleep(self.settings.session_timeout + 0.5)
         self.settle()
-        zombie.signal(signal.SIGCONT)
+        zombie.send(signal.SIGCONT)
         zombie.process.join(1.5)
         self.until(lambda: not zombie.process.is_alive() or zombie.ready, "the woken worker")
         return self.frozen.pop().end(signal.SIGTERM)

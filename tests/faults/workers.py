@@ -60,12 +60,12 @@ class WorkerProcess:
     def predictions(self):
         return metric(self.port, "foldstream_events_total", outcome="prediction")
 
-    def signal(self, number):
+    def send(self, number):
         if self.process.is_alive():
             os.kill(self.process.pid, number)
 
     def end(self, number=signal.SIGKILL):
-        self.signal(number)
+        self.send(number)
         self.process.join(90)
         return self.process.exitcode
 
@@ -74,7 +74,6 @@ def _main(folder, settings, log, order, transactional):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
     logging.basicConfig(format="%(asctime)s %(process)d %(message)s", force=True)
     logging.getLogger("foldstream_stream").setLevel(logging.INFO)
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
     def ordered(fault):
         if order.value != fault.encode():

@@ -45,6 +45,26 @@ class Builder:
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(CONTRIB, 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
+    def rewrite(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """A copy of `model` with these nodes for its own, and without the constants that they do not use."""
+        result = onnx.ModelProto()
+        result.CopyFrom(model)
+        used = {name for node in self.nodes for name in node.input}
+        del result.graph.node[:], result.graph.initializer[:]
+        result.graph.node.extend(self.nodes)
+        result.graph.initializer.extend(
+            t for t in (*model.graph.initializer, *self.constants) if t.name in used
+        )
+        import_contrib(result)
+        return result
+
+
+def constant_matrices(model: onnx.ModelProto, narrowest: int) -> dict[str, onnx.TensorProto]:
+    """By its output's name, each product's constant matrix of at least `narrowest` columns."""
+    wide = {t.name: t for t in model.graph.initializer if len(t.dims) == 2 and t.dims[1] >= narrowest}
+    products = (node for node in model.graph.node if node.op_type == "MatMul")
+    return {node.output[0]: wide[node.input[1]] for node in products if node.input[1] in wide}
+
 
 def import_contrib(model: onnx.ModelProto) -> None:
     if all(opset.domain != CONTRIB for opset in model.opset_import):

@@ -6,7 +6,7 @@ import onnx
 from onnx import numpy_helper
 
 from foldstream.arrays import Floats, Ints
-from foldstream_export.graphs.builder import CONTRIB, Builder, import_contrib
+from foldstream_export.graphs.builder import CONTRIB, Builder, constant_matrices
 
 _ZERO = np.uint8(128)
 _ONE = np.float32(1)
@@ -14,14 +14,10 @@ _ONE = np.float32(1)
 
 def quantise(model: onnx.ModelProto, narrowest: int) -> onnx.ModelProto:
     """Replaces each product with a constant matrix of at least `narrowest` columns. Heads stay in fp32."""
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
-    graph, add = result.graph, Builder("int8")
-    constants = {tensor.name: tensor for tensor in graph.initializer}
+    add, matrices = Builder("int8"), constant_matrices(model, narrowest)
     rows: dict[str, tuple[str, str]] = {}
     for node in model.graph.node:
-        matrix = constants.get(node.input[1]) if node.op_type == "MatMul" else None
-        if matrix is None or len(matrix.dims) != 2 or matrix.dims[1] < narrowest:
+        if (matrix := matrices.get(node.output[0])) is None:
             add.nodes.append(node)
             continue
         source = node.input[0]
@@ -31,14 +27,7 @@ def quantise(model: onnx.ModelProto, narrowest: int) -> onnx.ModelProto:
         weights, scales = quantise_weights(numpy_helper.to_array(matrix))
         product = add("MatMulIntegerToFloat", activations, weights, _ONE, scales, _ZERO, domain=CONTRIB)
         add("Mul", product, row_scales, name=node.output[0])
-
-    used = {name for node in add.nodes for name in node.input}
-    kept = [tensor for tensor in model.graph.initializer if tensor.name in used]
-    del graph.node[:], graph.initializer[:]
-    graph.node.extend(add.nodes)
-    graph.initializer.extend([*kept, *add.constants])
-    import_contrib(result)
-    return result
+    return add.rewrite(model)
 
 
 def quantise_weights(matrix: Floats) -> tuple[Ints, Floats]:

@@ -13,9 +13,11 @@ from foldstream.encoder import Encoder
 from foldstream.errors import FoldstreamError
 from foldstream.exits import log_softmax
 from foldstream.schema import Schema, Target, class_spans
+from foldstream.tokens import pad
 from foldstream_export.graphs.half import fuse_and_halve
 from foldstream_export.graphs.quantise import quantise
 from foldstream_export.graphs.reference import export_reference
+from foldstream_export.graphs.smooth import Tensors, smooth
 from foldstream_export.graphs.stages import build_stages
 from foldstream_export.network import Network
 
@@ -84,9 +86,13 @@ def _write_graphs(network: Network, folder: Path) -> dict[GraphName, tuple[str, 
     export_reference(network, folder / "fp32.onnx")
     reference = onnx.load(folder / "fp32.onnx")
     stages = build_stages(network, network.family) if network.family else [reference]
-    names = []
+    names, width = [], network.config.hidden_size
+    batches = (pad([ids], network.pad_id) for ids in network.tokens(PROBES))
+    samples: list[Tensors] = [{"input_ids": ids, "attention_mask": mask} for ids, mask in batches]
     for number, stage in enumerate(stages, 1):
         names.append(f"int8-{number}.onnx")
-        onnx.save(quantise(stage, narrowest=network.config.hidden_size), folder / names[-1])
+        smoothed, outputs = smooth(stage, width, samples)
+        samples = [{"hidden": each.get("next_hidden")} for each in outputs]
+        onnx.save(quantise(smoothed, width), folder / names[-1])
     onnx.save(fuse_and_halve(reference, network.config), folder / "fp16.onnx")
     return {"fp32": ("fp32.onnx",), "fp16": ("fp16.onnx",), "int8": tuple(names)}

@@ -1,6 +1,7 @@
 """A Faust app whose agents get whole batches, and whose rebalances are handed to the worker."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +16,10 @@ from foldstream_stream.faust_hooks.reader import Reader
 from foldstream_stream.lanes import Part
 from foldstream_stream.settings import Settings
 from foldstream_stream.stages import Stage
+
+# Faust's services announce each step of their start, and log under the module of their subclass.
+for _name in ("faust", __name__):
+    logging.getLogger(_name).setLevel(logging.ERROR)
 
 
 class Owner(Protocol):
@@ -85,7 +90,7 @@ class _Tables(TableManager):
 
 
 class BatchApp(faust.App):
-    class BootStrategy(faust.App.BootStrategy):
+    class BootStrategy(faust.app.BootStrategy):
         enable_web = False
         enable_kafka_producer = False
 

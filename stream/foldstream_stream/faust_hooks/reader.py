@@ -71,6 +71,7 @@ class Reader(AIOKafkaConsumerThread):
         await super().on_partitions_revoked(revoked)
 
     async def on_partitions_assigned(self, assigned: Any, generation_id: int = 0) -> None:
+        self._lanes.clear()
         for partition in self._consumer.assignment():
             # With no position at all, aiokafka would look one up and raise where there is none.
             self._consumer.seek(partition, 0)

@@ -1,18 +1,13 @@
-"""Calibrates the exits, and spends the quality budget on int8 and on leaving early."""
+"""How well scores fit labels, and the temperatures that make them fit best."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from msgspec.structs import replace
 from scipy.optimize import minimize_scalar
 
 from foldstream.arrays import Floats, Ints
-from foldstream.bundle import Exits
-from foldstream.exits import log_softmax, take_exits
+from foldstream.exits import log_softmax
 from foldstream.quality import macro_f1
-
-# From cautious to bold.
-_THRESHOLDS = (0.999, 0.998, 0.995, *(round(0.99 - 0.01 * step, 2) for step in range(50)))
 
 
 def log_loss(labels: Ints, scores: Floats, spans: Sequence[slice]) -> float:
@@ -44,15 +39,3 @@ def expected_cost(reference: Floats, scores: Floats, spans: Sequence[slice]) -> 
         return macro_f1(np.exp(reference[:, span]).T @ picks)
 
     return float(np.mean([expected(span, reference) - expected(span, scores) for span in spans]))
-
-
-def boldest_exits(
-    logits: Floats, exits: Exits, spans: Sequence[slice], acceptable: Callable[[Floats], bool]
-) -> Exits:
-    """Lowers the threshold until the scores that it gives are first unacceptable."""
-    for threshold in _THRESHOLDS if len(exits.depths) > 1 else ():
-        bolder = replace(exits, threshold=threshold)
-        if not acceptable(take_exits(logits, bolder, spans)[0]):
-            break
-        exits = bolder
-    return exits

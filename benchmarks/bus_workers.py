@@ -1,0 +1,69 @@
+"""The job without an encoder, as a foldstream worker or as a Quix Streams application."""
+
+import math
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import cyclopts
+from msgspec.structs import replace
+
+from foldstream.bundle import Bundle
+from foldstream_stream.settings import Settings
+
+app = cyclopts.App()
+
+
+@app.command
+def foldstream(bundle: Path, *, settings: Settings, stacker: bool = False) -> None:
+    from foldstream.scorer import Scorer
+    from foldstream_stream.worker import Worker
+    from tests.encoders import ChecksumModel
+
+    manifest = Bundle.open(bundle).manifest
+    scorer = Scorer(Bundle(bundle, manifest if stacker else replace(manifest, stackers={})))
+    Worker(settings, ChecksumModel(manifest), scorer).run()
+
+
+@app.command
+def quix(bundle: Path, *, settings: Settings, commit_every: int = 0) -> None:
+    """A lighter job than foldstream's: six numbers in a row, no checks, and constant scores."""
+    from quixstreams import Application
+
+    manifest = Bundle.open(bundle).manifest
+    schema, target = manifest.schema, manifest.targets[0]
+    application = Application(
+        broker_address=settings.brokers,
+        consumer_group=settings.group_id,
+        processing_guarantee="exactly-once",
+        auto_offset_reset="earliest",
+        state_dir=settings.state_dir,
+        commit_every=commit_every,
+        loglevel="ERROR",
+    )
+
+    def update(event: dict[str, Any], state: Any) -> dict[str, Any]:
+        time, length = datetime.fromisoformat(event[str(schema.time)]).timestamp(), len(event[schema.text[0]])
+        count, last, mean_gap, mean, recent, _ = state.get("row") or (0, time, 0.0, 0.0, length, None)
+        gap, id = math.log1p(abs(time - last)), event[str(schema.id)]
+        mean_gap, mean = mean_gap + (gap - mean_gap) / (count + 1), mean + (length - mean) / (count + 1)
+        state.set("row", (count + 1, time, mean_gap, mean, 0.75 * recent + 0.25 * length, id))
+        answer = {"label": target.classes[0], "probabilities": dict.fromkeys(target.classes, 0.333333)}
+        user = event[str(schema.user)]
+        return {
+            "id": id,
+            "user": user,
+            "history": count,
+            "model": manifest.id,
+            "predictions": {target.name: answer},
+        }
+
+    frame = application.dataframe(application.topic(settings.input_topic))
+    if not settings.keyed_by_user:
+        frame = frame.group_by(schema.user, name="routed")
+    frame.apply(update, stateful=True).to_topic(application.topic(settings.output_topic))
+    application.run()
+
+
+if __name__ == "__main__":
+    app()
