@@ -22,6 +22,7 @@ app = cyclopts.App()
 CONTENDERS = {
     "foldstream, features": ["foldstream"],
     "foldstream, features and CatBoost": ["foldstream", "--stacker"],
+    "the same without metrics": ["foldstream", "--stacker", "--without-metrics"],
     "Quix Streams, commit every 4,096 events": ["quix", "--commit-every=4096"],
     "Quix Streams, commit every 5 s": ["quix"],
 }

@@ -15,14 +15,30 @@ app = cyclopts.App()
 
 
 @app.command
-def foldstream(bundle: Path, *, settings: Settings, stacker: bool = False) -> None:
+def foldstream(
+    bundle: Path, *, settings: Settings, stacker: bool = False, without_metrics: bool = False
+) -> None:
     from foldstream.scorer import Scorer
+    from foldstream_stream.served import Model, Served
     from foldstream_stream.worker import Worker
     from tests.encoders import ChecksumModel
 
     manifest = Bundle.open(bundle).manifest
     scorer = Scorer(Bundle(bundle, manifest if stacker else replace(manifest, stackers={})))
-    Worker(settings, ChecksumModel(manifest), scorer).run()
+    if without_metrics:
+        _switch_metrics_off()
+    Worker(settings, Served(Model(ChecksumModel(manifest), scorer))).run()
+
+
+def _switch_metrics_off() -> None:
+    from prometheus_client import Counter, Gauge, Histogram
+
+    from foldstream_stream import metrics
+    from foldstream_stream.observer import Observer
+
+    hooks = [(Counter, "inc"), (Gauge, "set"), (Histogram, "observe"), (metrics, "count_commit")]
+    for owner, name in [*hooks, (Observer, "observe"), (Observer, "refresh")]:
+        setattr(owner, name, lambda *_: None)
 
 
 @app.command

@@ -1,9 +1,11 @@
 import pytest
 
 from foldstream_stream import synthetic
-from foldstream_stream.broker import Broker
+from foldstream_stream.broker import Broker, free_port
 from tests.encoders import run, train_arguments, write_posts
 from tests.kafka import Kafka
+from tests.secured import Secured
+from tests.serving import Service
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +27,18 @@ def posts_file(tmp_path_factory, posts):
 
 
 @pytest.fixture(scope="session")
-def kafka(tmp_path_factory):
-    with Broker(tmp_path_factory.mktemp("kafka")) as broker:
+def secured(tmp_path_factory):
+    return Secured(tmp_path_factory.mktemp("certificates"))
+
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory, secured):
+    port = free_port()
+    with Broker(tmp_path_factory.mktemp("kafka"), port, secured.broker_settings(port)) as broker:
         yield Kafka(broker.address)
+
+
+@pytest.fixture
+def service(kafka, tmp_path):
+    with Service(kafka, tmp_path) as service:
+        yield service

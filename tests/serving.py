@@ -2,11 +2,17 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import uuid
 from contextlib import ExitStack
 
+import pytest
+from msgspec.structs import replace
+
+from foldstream import Classifier
+from foldstream.bundle import Bundle
 from foldstream_stream.broker import free_port
 from tests.kafka import http, metric, until
 
@@ -19,9 +25,9 @@ class Service(ExitStack):
         self.input, self.output, self.dead = f"{name}-in", f"{name}-out", f"{name}-out-dead"
         self.group = f"foldstream-{self.output}"
 
-    def launch(self, *arguments, env=None, prefix=()):
+    def launch(self, *arguments, env=None):
         self.port, self.log = free_port(), self.folder / f"{uuid.uuid4().hex}.log"
-        command = [*prefix, sys.executable, "-m", "foldstream", "serve", f"--http=127.0.0.1:{self.port}"]
+        command = [sys.executable, "-m", "foldstream", "serve", f"--http=127.0.0.1:{self.port}"]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *map(str, arguments)], stderr=log, env=os.environ | (env or {})
@@ -29,15 +35,17 @@ class Service(ExitStack):
         self.callback(self.process.wait)
         self.callback(self.process.kill)
 
-    def start(self, bundle, *options, wait=True, prefix=()):
+    def start(self, bundle, *options, wait=True):
         topics = f"--input-topic={self.input}", f"--output-topic={self.output}"
         state = f"--state-dir={self.folder / 'state'}"
-        self.launch(bundle, f"--brokers={self.kafka.address}", *topics, state, *options, prefix=prefix)
+        given = any(str(option).startswith("--brokers") for option in options)
+        self.launch(bundle, *([] if given else [f"--brokers={self.kafka.address}"]), *topics, state, *options)
         if wait:
-            until(
-                lambda: http(self.port, "/readyz")[0] == 200 or self.process.poll() is not None, "readiness"
-            )
-            assert self.process.poll() is None, self.log.read_text()
+            self.wait_until_ready()
+
+    def wait_until_ready(self):
+        until(lambda: http(self.port, "/readyz")[0] == 200 or self.process.poll() is not None, "readiness")
+        assert self.process.poll() is None, self.log.read_text()
 
     def stop(self):
         self.process.terminate()
@@ -66,3 +74,24 @@ class Service(ExitStack):
     def rows(self):
         latest = {each.key(): each.value() for each in self.kafka.records(f"{self.group}-rows")}
         return {key.decode() for key, row in latest.items() if row and key.isascii()}
+
+
+def offline(bundle, posts):
+    return {each["id"]: each for each in Classifier(bundle).predict(posts)}
+
+
+def variant(bundle, folder, encoder_id=None, **schema):
+    """Another bundle, as retraining would give."""
+    manifest = Bundle.open(bundle).manifest
+    encoder = replace(manifest.encoder, id=encoder_id or manifest.encoder.id)
+    manifest = replace(manifest, schema=replace(manifest.schema, **schema), encoder=encoder, stackers={})
+    return Bundle.seal(shutil.copytree(bundle, folder), manifest).folder
+
+
+def program(name):
+    """CI installs these. Elsewhere a test that needs a missing one is skipped."""
+    path = shutil.which(name)
+    if not path and not os.environ.get("FOLDSTREAM_TEST_PROGRAMS"):
+        pytest.skip(f"needs {name}")
+    assert path, f"{name} is not installed"
+    return path

@@ -7,34 +7,13 @@ import time
 import pytest
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewPartitions
-from msgspec.structs import replace
 
-from foldstream import Classifier
-from foldstream.bundle import Bundle
 from foldstream_stream import synthetic
 from foldstream_stream.broker import free_port
 from tests.encoders import run, write_posts
 from tests.faults.load import BAD, NEAR_THE_LIMIT
 from tests.kafka import http, until
-from tests.serving import Service
-
-
-@pytest.fixture
-def service(kafka, tmp_path):
-    with Service(kafka, tmp_path) as service:
-        yield service
-
-
-def offline(bundle, posts):
-    return {each["id"]: each for each in Classifier(bundle).predict(posts)}
-
-
-def variant(bundle, folder, encoder_id=None, **schema):
-    """Another bundle, as retraining would give."""
-    manifest = Bundle.open(bundle).manifest
-    encoder = replace(manifest.encoder, id=encoder_id or manifest.encoder.id)
-    manifest = replace(manifest, schema=replace(manifest.schema, **schema), encoder=encoder, stackers={})
-    return Bundle.seal(shutil.copytree(bundle, folder), manifest).folder
+from tests.serving import offline, variant
 
 
 @pytest.mark.parametrize("options", [(), ("--keyed-by-user",)])
@@ -120,7 +99,7 @@ def test_a_bundle_without_a_user_needs_no_internal_topic(service, bundle, posts,
     config.write_text(f'input-topic = "{service.input}"\noutput-topic = "unused"\nstate_dir = "{tmp_path}"\n')
     env = {"FOLDSTREAM_BROKERS": service.kafka.address, "FOLDSTREAM_OUTPUT_TOPIC": service.output}
     service.launch(plain, "--config", config, env=env)
-    until(lambda: http(service.port, "/readyz")[0] == 200, "readiness")
+    service.wait_until_ready()
     service.send(posts)
     assert service.predictions(len(posts)) == offline(plain, posts)
     assert not service.kafka.partitions(f"{service.group}-routed")

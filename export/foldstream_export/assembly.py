@@ -11,6 +11,7 @@ from foldstream.bundle import Bundle, Exits, GraphName, Manifest, StackerSpec
 from foldstream.encoder import Encoder
 from foldstream.exits import exit_scores, log_softmax, take_exits
 from foldstream.features import Featuriser
+from foldstream.profile import make_profile
 from foldstream.quality import mean_macro_f1
 from foldstream.readings import Reading
 from foldstream.schema import class_spans
@@ -109,18 +110,20 @@ class Assembly:
         )
         self.bundle = Bundle.seal(self.bundle.folder, replace(self.bundle.manifest, stackers=stackers))
 
-    def held_out_scores(self) -> dict[str, Floats]:
-        """Scores for the rows that only report, through the exported graphs."""
-        spec, scorer, rows = self.bundle.manifest.encoder, Scorer(self.bundle), self.splits.report
-        shipped = self._reading(self._encoder(spec.cpu_graph))
+    def finish(self) -> dict[str, Floats]:
+        """Adds the profile. Returns scores for the rows that only report, through the exported graphs."""
+        manifest, events, rows = self.bundle.manifest, self.corpus.events, self.splits.report
+        spec, scorer = manifest.encoder, Scorer(self.bundle)
+        reading = self._reading(self._encoder(spec.cpu_graph))
         whole = self._reading(self._encoder("fp32", replace(spec.exits, thresholds=())))
-        layers = f"{shipped.depth[rows].mean():.1f} of {spec.exits.depths[-1]} layers"
+        shipped = scorer.step(events, reading, {})[0].probabilities
+        profile = make_profile(manifest, events, shipped)
+        self.bundle = Bundle.seal(self.bundle.folder, replace(manifest, profile=profile))
+        layers = f"{reading.depth[rows].mean():.1f} of {spec.exits.depths[-1]} layers"
         return {
             "Text model alone (fp32)": whole.scores[rows],
-            "With the stacker (fp32)": scorer.step(self.corpus.events, whole, {})[0].probabilities[rows],
-            f"As shipped ({spec.cpu_graph}, {layers})": (
-                scorer.step(self.corpus.events, shipped, {})[0].probabilities[rows]
-            ),
+            "With the stacker (fp32)": scorer.step(events, whole, {})[0].probabilities[rows],
+            f"As shipped ({spec.cpu_graph}, {layers})": shipped[rows],
         }
 
     def _reading(self, served: Encoder) -> Reading:

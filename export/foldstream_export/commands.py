@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from foldstream.extras import require_train_extra
+from foldstream.extras import require_extra
 from foldstream_export.recipe import Count, Recipe
 
 
@@ -29,7 +29,7 @@ def train(
     checkpoint
         A new folder in which to save the fine-tuned encoder too, in Hugging Face's format.
     """
-    require_train_extra()
+    require_extra("train")
     from foldstream_export.corpus import Corpus
     from foldstream_export.splits import Splits
     from foldstream_export.workspace import check_out
@@ -72,7 +72,7 @@ def import_(
     threads
         CPU threads. By default, as many as the CPU quota allows.
     """
-    require_train_extra()
+    require_extra("train")
     from foldstream_export.importing import import_bundle, read_sample
     from foldstream_export.workspace import check_out
 

@@ -16,6 +16,7 @@ from foldstream.devices import choose_threads
 from foldstream.encoder import Encoder
 from foldstream.errors import FoldstreamError
 from foldstream.exits import take_exits
+from foldstream.profile import make_profile
 from foldstream.schema import Schema, Target, class_spans
 from foldstream_export.distil import fit_exit_heads
 from foldstream_export.graphs.writer import CHECKED_TEXTS, write_bundle
@@ -53,6 +54,11 @@ def import_bundle(name: str, out: Path, sample: Sequence[str], max_tokens: int, 
         bundle = write_bundle(network, space.bundle, name, schema, targets, choose[:CHECKED_TEXTS], threads)
         if "int8" in bundle.manifest.encoder.graphs:
             bundle = _speed_up(bundle, network, choose, threads)
+        if choose:
+            events = [schema.event({"text": text}) for text in choose]
+            scores = Encoder.load(bundle, "cpu", threads).read(choose).scores
+            profile = make_profile(bundle.manifest, events, np.exp(scores))
+            bundle = Bundle.seal(bundle.folder, replace(bundle.manifest, profile=profile))
     log.info("Wrote bundle %s to %s.", bundle.manifest.id, out)
 
 

@@ -60,7 +60,7 @@ def train_bundle(
         assembly = Assembly(bundle, corpus, splits, out_of_fold, recipe, threads)
         assembly.spend_budget()
         assembly.fit_stackers()
-        held_out = assembly.held_out_scores()
+        held_out = assembly.finish()
     if checkpoint:
         network.save(
             checkpoint, recipe.encoder, [name for target in corpus.targets for name in target.classes]

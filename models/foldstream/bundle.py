@@ -49,6 +49,12 @@ class StackerSpec(msgspec.Struct, frozen=True):
     features: tuple[str, ...]
 
 
+class Distribution(msgspec.Struct, frozen=True):
+    edges: list[float]
+    shares: list[float]
+    """Of values up to each edge, above the last, and missing."""
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     id: str = ""
@@ -57,6 +63,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     encoder: EncoderSpec
     stackers: dict[str, StackerSpec] = {}
     """By target. A target without one is answered by the text model alone."""
+    profile: dict[str, Distribution] = {}
+    """Of the training data, to measure drift against."""
     checksums: dict[str, str] = {}
 
 

@@ -21,6 +21,12 @@ COMMANDS = {
     "feed": ("foldstream_stream.commands:feed", "Send a file's rows to a topic."),
     "tail": ("foldstream_stream.commands:tail", "Print a topic's committed records."),
     "erase": ("foldstream_stream.commands:erase", "Have the workers delete one user's row."),
+    "dead-letters": ("foldstream_stream.commands:dead_letters", "List dead letters, or send them again."),
+    "compare": (
+        "foldstream_stream.commands:compare",
+        "Compare a candidate's predictions with the current ones.",
+    ),
+    "fetch": ("foldstream.fetching:fetch", "Download a bundle and verify it."),
 }
 PACKAGES = ("foldstream", "foldstream_export", "foldstream_stream")
 

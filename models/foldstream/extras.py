@@ -4,7 +4,14 @@ from importlib.util import find_spec
 
 from foldstream.errors import FoldstreamError
 
+_MODULES = {
+    "train": ("torch", "transformers", "optimum", "onnx", "sklearn"),
+    "registry": ("confluent_kafka", "fastavro", "httpx"),
+}
 
-def require_train_extra() -> None:
-    if not all(map(find_spec, ("torch", "transformers", "optimum", "onnx", "sklearn"))):
-        raise FoldstreamError('This needs the `train` extra. In the checkout, run: pip install ".[train]"')
+
+def require_extra(extra: str) -> None:
+    if not all(map(find_spec, _MODULES[extra])):
+        raise FoldstreamError(
+            f'This needs the `{extra}` extra. In the checkout, run: pip install ".[{extra}]"'
+        )

@@ -3,7 +3,7 @@
 from cyclopts import App, ArgumentCollection, config
 
 _FILE_OPTIONS = {"--config", "--recipe"}
-_KAFKA_COMMANDS = {"serve", "feed", "tail", "erase"}
+_KAFKA_COMMANDS = {"serve", "feed", "tail", "erase", "dead-letters", "compare"}
 
 
 def settings_from_environment(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:

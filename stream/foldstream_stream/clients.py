@@ -1,16 +1,24 @@
 """Opens the Kafka clients that are not a worker's consumer or producers."""
 
 import logging
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import KafkaConnectionError
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.errors import (
+    IllegalSaslStateError,
+    KafkaConnectionError,
+    KafkaError,
+    SaslAuthenticationFailed,
+    UnsupportedSaslMechanismError,
+)
 
 from foldstream.errors import FoldstreamError
-from foldstream_stream.settings import Cluster
+from foldstream_stream.cluster import Cluster
 
 # It logs every retry as an error. What cannot be retried reaches the user as an exception.
 logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
@@ -26,9 +34,28 @@ async def _opened(client: Any, cluster: Cluster) -> AsyncIterator[Any]:
         await client.start()
         yield client
     except KafkaConnectionError:
-        raise Unreachable(f"No Kafka broker answers at {cluster.brokers}.") from None
+        raise await _diagnosis(cluster) from None
     finally:
         await (client.close() if isinstance(client, AIOKafkaAdminClient) else client.stop())
+
+
+async def _diagnosis(cluster: Cluster) -> FoldstreamError:
+    """aiokafka reports a refused password or certificate as if no broker were there."""
+    options = cluster.client_options()
+    for host, port, _ in collect_hosts(options.pop("bootstrap_servers")):
+        try:
+            (await create_conn(host, port, request_timeout_ms=5000, **options)).close()
+        except (OSError, KafkaError) as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, ssl.SSLError):
+                return FoldstreamError(f"TLS with {host}:{port} failed: {cause}. Check the --ssl options.")
+            if isinstance(
+                cause, SaslAuthenticationFailed | UnsupportedSaslMechanismError | IllegalSaslStateError
+            ):
+                return FoldstreamError(
+                    f"{host}:{port} refused the SASL login: {type(cause).__name__}. Check the --sasl options."
+                )
+    return Unreachable(f"No Kafka broker answers at {cluster.brokers} over {cluster.security_protocol}.")
 
 
 def admin(cluster: Cluster) -> Any:
@@ -39,8 +66,8 @@ def producer(cluster: Cluster, **options: Any) -> Any:
     return _opened(AIOKafkaProducer(**cluster.client_options(), enable_idempotence=True, **options), cluster)
 
 
-def reader(cluster: Cluster, **options: Any) -> Any:
+def reader(cluster: Cluster, *topics: str, **options: Any) -> Any:
     """Reads committed records, outside any group."""
     defaults = {"auto_offset_reset": "earliest", "fetch_max_wait_ms": 100, "enable_auto_commit": False}
     options = cluster.client_options() | defaults | options
-    return _opened(AIOKafkaConsumer(isolation_level="read_committed", **options), cluster)
+    return _opened(AIOKafkaConsumer(*topics, isolation_level="read_committed", **options), cluster)

@@ -16,10 +16,10 @@ from typing import Any
 import msgspec
 
 from foldstream.errors import FoldstreamError
-from foldstream.extras import require_train_extra
+from foldstream.extras import require_extra
 from foldstream_stream import feeding, synthetic, tailing
 from foldstream_stream.broker import HOST, Broker
-from foldstream_stream.settings import Cluster
+from foldstream_stream.cluster import Cluster
 
 _TRAINING_POSTS, _WARM_UP_POSTS, _LIVE_POSTS, _RATE = 900, 100, 500, 50
 _INPUT, _OUTPUT = "posts", "moods"
@@ -37,7 +37,7 @@ With your own data:
 
 def demo() -> None:
     """Train on a small synthetic feed, serve it on a local Kafka, and show predictions arriving."""
-    require_train_extra()
+    require_extra("train")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="foldstream-demo-") as name:
         folder = Path(name)

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 
 from foldstream.dataset import Dataset
-from foldstream.errors import FoldstreamError
 from foldstream.schema import Schema
 from foldstream.values import as_time
 from foldstream_stream import clients
+from foldstream_stream.cluster import Cluster
 from foldstream_stream.records import ERASE
-from foldstream_stream.settings import Cluster, Settings
+from foldstream_stream.settings import Settings
+from foldstream_stream.tailing import partitions_of
 from foldstream_stream.topics import ensure_topic
 
 _ACKNOWLEDGED_EVERY = 4096
@@ -55,9 +56,7 @@ async def send(
 
 async def request_erasure(cluster: Cluster, topic: str, user: str) -> None:
     """To every partition, since the user's events may be in any of them and each must come first."""
-    async with clients.admin(cluster) as admin:
-        if topic not in await admin.list_topics():
-            raise FoldstreamError(f"There is no topic {topic} at {cluster.brokers}.")
+    partitions = await partitions_of(cluster, topic)
     async with clients.producer(cluster) as producer:
-        for partition in await producer.partitions_for(topic):
+        for partition in partitions:
             await producer.send_and_wait(topic, None, user.encode(), partition, headers=[(ERASE, b"1")])

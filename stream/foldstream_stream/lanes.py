@@ -1,6 +1,7 @@
 """A lane is one owned partition: its producer, its rows, and the work that waits to be committed."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ from aiokafka import TopicPartition
 
 from foldstream.errors import FoldstreamError
 from foldstream_stream import metrics
-from foldstream_stream.jobs import Job, Parsed
+from foldstream_stream.jobs import Job
+from foldstream_stream.parsing import Parsed
 from foldstream_stream.records import Outbox
 from foldstream_stream.table import TablePartition
 from foldstream_stream.topics import Topic
@@ -33,7 +35,7 @@ class Lane:
         transactions: Transactions,
         dead: Topic,
         watchdog: Watchdog,
-        on_commit: Callable[[], None],
+        on_commit: Callable[[Outbox], None],
     ) -> None:
         self.source, self.transactions = source, transactions
         self.table: TablePartition | None = None
@@ -43,7 +45,7 @@ class Lane:
         """Counts of fetched records."""
         self.closed = False
         self._job, self._dead, self._watchdog, self._on_commit = job, dead, watchdog, on_commit
-        self._waiting: list[tuple[int, Parsed]] = []
+        self._waiting: list[tuple[int, int, Parsed]] = []
         self._committing: asyncio.Task[None] | None = None
 
     def submit(self, part: Part, parsed: Parsed) -> None:
@@ -54,7 +56,7 @@ class Lane:
             raise FoldstreamError(f"{self.source} went from offset {self.submitted} to {part.start}.")
         self.submitted = part.end
         self.unprepared -= len(part.records)
-        self._waiting.append((len(part.records), parsed))
+        self._waiting.append((len(part.records), part.end, parsed))
         if self._committing is None:
             self._committing = spawn(self._commit_waiting())
 
@@ -80,16 +82,16 @@ class Lane:
     async def _commit_waiting(self) -> None:
         # Whatever arrives during one transaction joins the next, so batches grow with the load.
         while self._waiting and not self.closed:
-            counts, parts = zip(*self._waiting, strict=True)
-            self._waiting = []
+            _, alike = next(itertools.groupby(self._waiting, key=lambda waiting: waiting[2].model))
+            counts, ends, parts = zip(*alike, strict=True)
+            del self._waiting[: len(parts)]
             parsed, outbox = Parsed.join(parts), Outbox(self._dead)
             with metrics.STAGE_SECONDS.labels(self._job.name).time():
                 for record, reason in parsed.rejected:
                     outbox.dead_letter(record, reason)
                 self._job.finish(parsed, self.table, outbox)
             with metrics.STAGE_SECONDS.labels("commit").time():
-                await self.commit(outbox, self.submitted)
-            metrics.count_commit(outbox.outcomes, outbox.timestamps)
+                await self.commit(outbox, ends[-1])
             self.uncommitted -= sum(counts)
-            self._on_commit()
+            self._on_commit(outbox)
         self._committing = None

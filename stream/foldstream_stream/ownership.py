@@ -15,6 +15,7 @@ from foldstream.errors import FoldstreamError
 from foldstream_stream import metrics
 from foldstream_stream.faust_hooks.reader import Reader
 from foldstream_stream.lanes import Lane
+from foldstream_stream.observer import Observer
 from foldstream_stream.records import Outbox, key_hash
 from foldstream_stream.settings import Settings
 from foldstream_stream.stages import Stage
@@ -40,6 +41,7 @@ class Ownership:
     folder: Path
     watchdog: Watchdog
     reader: Callable[[], Reader]
+    observer: Observer
     history: Mapping[str, bytes]
 
     def __post_init__(self) -> None:
@@ -91,20 +93,21 @@ class Ownership:
             # A copy that is not kept up would go on holding erased users.
             for stale in set(self.folder.glob("rows-*")) - {self._store_folder(each) for each in partitions}:
                 shutil.rmtree(stale, ignore_errors=True)
+        metrics.LOST.labels(stage.topic)  # From zero, or the first loss would show as no increase.
         await self._confirm(generation)
         written = (topics.output, topics.dead, topics.routed, topics.changelog)
         max_bytes = min(topic.max_bytes for topic in written if topic)
-        lanes = [
-            Lane(
-                each,
-                stage.job,
-                Transactions(self.settings, each, max_bytes),
-                topics.dead,
-                self.watchdog,
-                stage.alive,
-            )
-            for each in partitions
-        ]
+
+        def committed(outbox: Outbox) -> None:
+            metrics.count_commit(outbox.outcomes, outbox.timestamps)
+            for scored in outbox.scored:
+                self.observer.observe(scored)
+            stage.alive()
+
+        lanes = []
+        for source in partitions:
+            transactions = Transactions(self.settings, self.settings.group_id, source, max_bytes)
+            lanes.append(Lane(source, stage.job, transactions, topics.dead, self.watchdog, committed))
         self._lanes += lanes
         opening = (self._open(stage, lane, generation, with_table=scoring) for lane in lanes)
         for outcome in await asyncio.gather(*opening, return_exceptions=True):

@@ -9,8 +9,8 @@ import msgspec
 from aiokafka.partitioner import murmur2
 
 from foldstream.errors import BadEvent
-from foldstream.schema import Event, Schema, decode_record
 from foldstream.values import as_name
+from foldstream_stream.observer import Scored
 from foldstream_stream.topics import Topic
 
 SOURCE = "foldstream.source"
@@ -73,9 +73,6 @@ class Inbound(msgspec.Struct, gc=False):
             (SOURCE, f"{source.topic} {source.partition} {source.offset} {self.timestamp}".encode()),
         ]
 
-    def event(self, schema: Schema) -> Event:
-        return schema.event(decode_record(self.value), self.timestamp / 1000)
-
     def erased_user(self) -> str | None:
         """The user, if this record is a request to erase one."""
         if self.value or all(name != ERASE for name, _ in self.headers):
@@ -102,6 +99,7 @@ class Outbox:
         self.outcomes: Counter[str] = Counter()
         self.timestamps: list[int] = []
         """Of the input records that got a prediction."""
+        self.scored: list[Scored] = []
         self._dead = dead
 
     def dead_letter(self, record: Inbound, reason: str) -> None:

@@ -11,9 +11,9 @@ from aiokafka import TopicPartition
 from foldstream.aggregates import DAY, Expiry
 from foldstream.rows import Layout, last_active
 from foldstream_stream import clients
+from foldstream_stream.cluster import Cluster
 from foldstream_stream.lineage import RESERVED
 from foldstream_stream.records import Outgoing
-from foldstream_stream.settings import Cluster
 from foldstream_stream.store import Store
 from foldstream_stream.topics import Topic
 

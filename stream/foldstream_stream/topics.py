@@ -48,6 +48,8 @@ async def prepare_topics(settings: Settings, user: str | None) -> Topics:
         roomy = {"max.message.bytes": str(source.max_bytes + _HEADROOM)}
         output = await ensure_topic(admin, settings.output_topic, settings.partitions)
         dead = await ensure_topic(admin, settings.dead_topic, 1, roomy)
+        if settings.labels_topic:
+            await ensure_topic(admin, settings.labels_topic, 1)
         if not user and settings.changelog_topic not in await admin.list_topics():
             return Topics(source, output, dead)
 

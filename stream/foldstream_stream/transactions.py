@@ -6,8 +6,8 @@ from typing import Any
 
 from aiokafka import AIOKafkaProducer, TopicPartition
 
+from foldstream_stream.cluster import Cluster
 from foldstream_stream.records import Outgoing
-from foldstream_stream.settings import Settings
 
 _LARGEST_BATCH = 1_000_000
 Destination = tuple[str, int]
@@ -16,10 +16,10 @@ Destination = tuple[str, int]
 class Transactions:
     """Its id names the partition and not the worker, so starting it fences the partition's last owner."""
 
-    def __init__(self, settings: Settings, source: TopicPartition, max_bytes: int) -> None:
-        self._source, self._group = source, settings.group_id
+    def __init__(self, cluster: Cluster, group: str, source: TopicPartition, max_bytes: int) -> None:
+        self._source, self._group = source, group
         self._producer = AIOKafkaProducer(
-            **settings.client_options(),
+            **cluster.client_options(),
             transactional_id=f"{self._group}:{source.topic}:{source.partition}",
             max_batch_size=min(max_bytes, _LARGEST_BATCH),
             retry_backoff_ms=20,

@@ -6,21 +6,22 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Mapping
-from typing import NoReturn
+from collections.abc import Coroutine, Mapping
+from typing import Any, NoReturn
 
 import platformdirs
 from aiokafka.errors import KafkaError
 
 from foldstream.errors import FoldstreamError
-from foldstream.readings import TextModel
-from foldstream.scorer import Scorer
 from foldstream_stream import metrics
 from foldstream_stream.clients import Unreachable
+from foldstream_stream.codec import open_codec
 from foldstream_stream.endpoints import start_endpoints
 from foldstream_stream.faust_hooks.app import BatchApp
 from foldstream_stream.jobs import Job, Routing, Scoring
+from foldstream_stream.observer import Observer
 from foldstream_stream.ownership import Ownership
+from foldstream_stream.served import Served
 from foldstream_stream.settings import Settings
 from foldstream_stream.stages import Stage
 from foldstream_stream.store import claim_folder
@@ -34,20 +35,22 @@ _CHECK_SECONDS = 1.0
 
 class Worker:
     def __init__(
-        self, settings: Settings, model: TextModel, scorer: Scorer, history: Mapping[str, bytes] | None = None
+        self, settings: Settings, served: Served, history: Mapping[str, bytes] | None = None
     ) -> None:
-        self._settings, self._model, self._scorer, self._history = settings, model, scorer, history or {}
+        self._settings, self._served, self._history = settings, served, history or {}
         self._watchdog = Watchdog(settings.stall_timeout)
         self._ownership: Ownership | None = None
         self._app: BatchApp | None = None
 
-    def run(self) -> NoReturn:
+    def run(self, *beside: Coroutine[Any, Any, None]) -> NoReturn:
         # Batches are short-lived and free of cycles; collecting every 700 objects would only rescan them.
         gc.freeze()
         gc.set_threshold(100_000)
-        asyncio.run(self._run())
+        asyncio.run(self._run(*beside))
 
-    async def _run(self) -> NoReturn:
+    async def _run(self, *beside: Coroutine[Any, Any, None]) -> NoReturn:
+        for work in beside:
+            spawn(work)
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -71,14 +74,22 @@ class Worker:
         await start_endpoints(settings.http, self._watchdog.complaint, self._unready)
         self._watchdog.progress(_KAFKA)
         topics = await self._topics()
+        with self._watchdog.expecting("the schema registry"):
+            codec = await asyncio.to_thread(
+                open_codec, settings, settings.output_format, settings.output_topic
+            )
+        observer = Observer(self._served.model.manifest, expects_labels=bool(settings.labels_topic))
+        spawn(observer.keep_fresh())
+        if settings.labels_topic:
+            spawn(observer.follow_labels(settings, settings.labels_topic))
         root = settings.state_dir or platformdirs.user_state_path("foldstream")
         folder, self._lock = claim_folder(root / settings.group_id)
-        jobs: list[Job] = [Scoring(self._model, self._scorer, topics, settings)]
+        jobs: list[Job] = [Scoring(self._served, codec, topics, settings)]
         if topics.routed:
-            jobs.append(Routing(self._scorer.manifest, topics, topics.routed))
+            jobs.append(Routing(self._served, codec, topics, topics.routed))
         stages = [Stage(job, self._watchdog) for job in jobs]
         ownership = Ownership(
-            settings, topics, stages, folder, self._watchdog, lambda: app.reader, self._history
+            settings, topics, stages, folder, self._watchdog, lambda: app.reader, observer, self._history
         )
         app = BatchApp(
             settings, stages, ownership, f"foldstream-{socket.gethostname()}-{folder.name}", folder
@@ -93,7 +104,7 @@ class Worker:
     async def _topics(self) -> Topics:
         while True:
             try:
-                return await prepare_topics(self._settings, self._scorer.manifest.schema.user)
+                return await prepare_topics(self._settings, self._served.model.manifest.schema.user)
             except Unreachable as error:
                 log.warning("%s Trying again.", error)
                 await asyncio.sleep(2)

@@ -16,6 +16,7 @@ from aiokafka.errors import KafkaError
 from foldstream.bundle import Bundle
 from foldstream.scorer import Scorer
 from foldstream_stream.broker import HOST, free_port
+from foldstream_stream.served import Model, Served
 from foldstream_stream.store import Store
 from foldstream_stream.transactions import Transactions
 from foldstream_stream.worker import Worker
@@ -98,7 +99,7 @@ def _main(folder, settings, log, order, transactional):
         return read(texts)
 
     model.read = read_slowly
-    Worker(settings, model, Scorer(bundle)).run()
+    Worker(settings, Served(Model(model, Scorer(bundle)))).run()
 
 
 def _install_faults(ordered):
