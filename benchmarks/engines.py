@@ -82,8 +82,8 @@ def _in_process(name: str, bundle: Path, setup: peers.Setup) -> Callable[..., _T
     from msgspec.structs import replace
 
     from foldstream import Classifier
-    from foldstream.commands import prediction_lines
     from foldstream.dataset import Dataset
+    from foldstream.output import as_json_lines, in_file_order
 
     classifier = Classifier(bundle, device=setup.device, threads=setup.cores)  # type: ignore[arg-type]
     if name == FULL_DEPTH:
@@ -97,7 +97,9 @@ def _in_process(name: str, bundle: Path, setup: peers.Setup) -> Callable[..., _T
 
         def from_file() -> Any:
             dataset = Dataset.read(data, classifier.manifest.schema)
-            lines = prediction_lines(classifier, dataset, classifier.answer(dataset.events))
+            lines = as_json_lines(
+                in_file_order(classifier.scorer, dataset, classifier.answer(dataset.events))
+            )
             return map(json.loads, b"".join(lines).splitlines())
 
         score = from_file if name == PREDICT else lambda: classifier.predict(records)

@@ -39,7 +39,8 @@ class Secured:
             "listeners": f"PLAINTEXT://{HOST}:{port},CONTROLLER://{controller},"
             f"SASL_SSL://{self.sasl},SSL://{self.mutual}",
             "controller.quorum.voters": f"1@{controller}",
-            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL",
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,"
+            "SSL:SSL,SASL_SSL:SASL_SSL",
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": self.server,
             "ssl.truststore.type": "PEM",

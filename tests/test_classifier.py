@@ -1,3 +1,4 @@
+import csv
 import json
 import random
 import shutil
@@ -138,3 +139,12 @@ def test_the_command_keeps_standard_output_for_results_and_needs_no_torch(bundle
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert [json.loads(line)["id"] for line in done.stdout.splitlines()] == [post["id"] for post in posts]
     assert "int8 graph on cpu" in done.stderr
+
+
+def test_csv_output_keeps_formulas_as_text(bundle, posts, tmp_path):
+    rows = [posts[0] | {"id": "-5", "user": "=1+1"}]
+    run("predict", bundle, write_posts(tmp_path / "a.jsonl", rows), "--out", tmp_path / "out.csv")
+    (found,) = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    mood = Classifier(bundle).predict(rows)[0]["predictions"]["mood"]
+    assert (found["id"], found["user"], found["mood"]) == ("-5", "'=1+1", mood["label"])
+    assert float(found["mood:neutral"]) == mood["probabilities"]["neutral"]

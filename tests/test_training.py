@@ -7,6 +7,7 @@ from foldstream.bundle import Bundle, Exits
 from foldstream.exits import take_exits
 from foldstream.features import Features
 from foldstream_export import folds, training
+from foldstream_export.checks import check_leaks
 from foldstream_export.corpus import Corpus
 from foldstream_export.recipe import Recipe
 from foldstream_export.splits import Splits
@@ -60,7 +61,7 @@ def test_spellings_of_a_label_are_one_class(tmp_path):
         ({}, ("--text=txt", "--label=mood"), "no column 'txt'. Did you mean 'text'"),
         ({}, (*TEXT_ONLY, "--meta=mood"), "'mood' is named twice"),
         ({"mood": "rare"}, TEXT_ONLY, "1 rows of class 'rare', too few for 3 folds"),
-        ({"time": "31/12/2026"}, (*TEXT_ONLY, "--time=time"), "row 1: 'time' is not a time"),
+        ({"time": "soon"}, (*TEXT_ONLY, "--time=time"), "row 1: 'time' is not a time"),
         ({"same": "x"}, ("--text=text", "--label=same"), "at least two classes"),
         ({}, (*TEXT_ONLY, "--encoder=/no/such/folder"), "Cannot load the encoder"),
     ],
@@ -180,3 +181,27 @@ def test_a_sample_teaches_an_imported_classifier_to_leave_early(tmp_path, posts)
 def test_an_encoder_without_a_classifier_is_not_imported(tmp_path):
     with pytest.raises(FoldstreamError, match="not a fine-tuned classifier"):
         run("import", save_encoder(tmp_path / "source"), "--out", tmp_path / "bundle")
+
+
+def test_a_column_that_gives_a_class_away_stops_training_unless_it_is_allowed(tmp_path, posts):
+    rows = [
+        post | {"reason": post["client"] or "late" if post["mood"] == "negative" else None} for post in posts
+    ]
+    read = corpus(tmp_path, rows, meta=("client", "reason"))
+    with pytest.raises(FoldstreamError, match="--meta reason alone tells whether 'mood' is 'negative'"):
+        check_leaks(read, ())
+    check_leaks(read, ("reason",))
+
+
+def test_an_encoder_that_cannot_read_the_texts_is_refused(tmp_path, posts):
+    data = write_posts(tmp_path / "a.jsonl", [post | {"text": "味道不错"} for post in posts])
+    with pytest.raises(FoldstreamError, match=r"100% of these texts' tokens are unknown.*bert-base-chinese"):
+        run(
+            "train",
+            data,
+            "--out",
+            tmp_path / "b",
+            *TEXT_ONLY,
+            "--encoder",
+            save_encoder(tmp_path / "encoder"),
+        )

@@ -115,15 +115,21 @@ class Assembly:
         manifest, events, rows = self.bundle.manifest, self.corpus.events, self.splits.report
         spec, scorer = manifest.encoder, Scorer(self.bundle)
         reading = self._reading(self._encoder(spec.cpu_graph))
-        whole = self._reading(self._encoder("fp32", replace(spec.exits, thresholds=())))
+        exact = self._reading(self._encoder("fp32"))
+        alone = self._encoder("fp32", replace(spec.exits, thresholds=())).read(self.corpus.texts(rows))
         shipped = scorer.step(events, reading, {})[0].probabilities
         profile = make_profile(manifest, events, shipped)
         self.bundle = Bundle.seal(self.bundle.folder, replace(manifest, profile=profile))
-        layers = f"{reading.depth[rows].mean():.1f} of {spec.exits.depths[-1]} layers"
+
+        def layers(of: Reading) -> str:
+            return f"{of.depth[rows].mean():.1f} layers"
+
         return {
-            "Text model alone (fp32)": whole.scores[rows],
-            "With the stacker (fp32)": scorer.step(events, whole, {})[0].probabilities[rows],
-            f"As shipped ({spec.cpu_graph}, {layers})": shipped[rows],
+            "Text model alone (fp32, all layers)": alone.scores,
+            f"With the stacker (fp32, {layers(exact)})": scorer.step(events, exact, {})[0].probabilities[
+                rows
+            ],
+            f"As shipped ({spec.cpu_graph}, {layers(reading)})": shipped[rows],
         }
 
     def _reading(self, served: Encoder) -> Reading:

@@ -6,11 +6,12 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from foldstream.extras import require_extra
+from foldstream.files import UTF_8, DataPath, Encoding
 from foldstream_export.recipe import Count, Recipe
 
 
 def train(
-    data: Path,
+    data: DataPath,
     /,
     *,
     out: Path,
@@ -22,14 +23,13 @@ def train(
 
     Parameters
     ----------
-    data
-        A CSV, TSV, JSON Lines or Parquet file, gzipped or not.
     out
         A new folder for the bundle.
     checkpoint
         A new folder in which to save the fine-tuned encoder too, in Hugging Face's format.
     """
     require_extra("train")
+    from foldstream_export.checks import check_leaks, count_repeats
     from foldstream_export.corpus import Corpus
     from foldstream_export.splits import Splits
     from foldstream_export.workspace import check_out
@@ -39,10 +39,12 @@ def train(
         check_out(checkpoint)
     corpus = Corpus.read(data, options)
     splits = Splits.of(corpus, options.folds, options.seed)
+    check_leaks(corpus, options.allow_leak)
+    count_repeats(corpus, splits)
 
     from foldstream_export.training import train_bundle
 
-    train_bundle(data, corpus, splits, options, out, checkpoint)
+    train_bundle(corpus, splits, options, out, checkpoint)
 
 
 def import_(
@@ -52,6 +54,7 @@ def import_(
     out: Path,
     sample: Path | None = None,
     text: str = "text",
+    encoding: Encoding = UTF_8,
     max_tokens: Count = 512,
     threads: Count | None = None,
 ) -> None:
@@ -77,4 +80,4 @@ def import_(
     from foldstream_export.workspace import check_out
 
     check_out(out)
-    import_bundle(model, out, read_sample(sample, text) if sample else [], max_tokens, threads)
+    import_bundle(model, out, read_sample(sample, text, encoding) if sample else [], max_tokens, threads)

@@ -1,9 +1,12 @@
 """The training file, read and checked before any long work."""
 
+import hashlib
 import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from foldstream.arrays import Ints
 from foldstream.dataset import Dataset
@@ -14,7 +17,7 @@ from foldstream.values import as_number
 from foldstream_export.recipe import Recipe
 
 log = logging.getLogger(__name__)
-MAX_CLASSES = 1000
+MAX_CLASSES, MAX_TARGETS = 1000, 200
 
 
 @dataclass
@@ -31,7 +34,11 @@ class Corpus:
         inputs = (*recipe.text, *recipe.meta, *recipe.label)
         if repeated := [name for name, count in Counter(inputs).items() if count > 1]:
             raise FoldstreamError(f"{repeated[0]!r} is named twice among --text, --meta and --label.")
-        records = read_records(path, [name for name in named if name])
+        if len(recipe.label) > MAX_TARGETS:
+            raise FoldstreamError(f"There are {len(recipe.label)} labels; the limit is {MAX_TARGETS}.")
+        records = read_records(
+            path, [name for name in named if name], (), (*recipe.meta, *recipe.label), recipe.encoding
+        )
         numbers = tuple(name for name in recipe.meta if _is_numeric(records, name))
         categories = tuple(name for name in recipe.meta if name not in numbers)
         schema = Schema(recipe.text, recipe.id, recipe.user, recipe.time, numbers, categories)
@@ -42,6 +49,11 @@ class Corpus:
             log.info("Metadata: %s.", ", ".join(kinds))
         targets = tuple(_target(dataset, name, recipe.folds) for name in recipe.label)
         return cls(schema, targets, dataset.events, dataset.labels(targets))
+
+    def digest(self) -> str:
+        return hashlib.sha256(
+            msgspec.msgpack.encode([self.targets, self.events, self.labels.tolist()])
+        ).hexdigest()
 
     def texts(self, rows: Ints) -> list[str]:
         return [self.events[row].text for row in rows]

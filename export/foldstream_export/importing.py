@@ -29,8 +29,8 @@ AGREEMENT = 0.99
 _FEWEST_TEXTS, _MOST_TEXTS = 300, 6000
 
 
-def read_sample(path: Path, column: str) -> list[str]:
-    dataset = Dataset.read(path, Schema((column,)))
+def read_sample(path: Path, column: str, encoding: str) -> list[str]:
+    dataset = Dataset.read(path, Schema((column,)), encoding=encoding)
     dataset.require_clean()
     texts = list(dict.fromkeys(event.text for event in dataset.events))
     if len(texts) < _FEWEST_TEXTS:

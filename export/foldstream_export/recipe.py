@@ -6,6 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from foldstream.devices import DeviceChoice
+from foldstream.files import UTF_8, Encoding
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
@@ -26,6 +27,8 @@ class Recipe:
     """The column with the event's id."""
     meta: tuple[str, ...] = ()
     """A numeric, boolean or categorical column for the stacker. Repeat it for several."""
+    allow_leak: tuple[str, ...] = ()
+    """A metadata column to keep although it seems to give a label away."""
     encoder: str = DEFAULT_ENCODER
     """A Hugging Face model's name or folder."""
     folds: Annotated[int, Parameter(validator=validators.Number(gte=2))] = 3
@@ -46,3 +49,4 @@ class Recipe:
     """Where to train. auto takes a GPU if there is one."""
     threads: Count | None = None
     """CPU threads. By default, as many as the CPU quota allows."""
+    encoding: Encoding = UTF_8

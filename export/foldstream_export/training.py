@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from foldstream.bundle import checksum
 from foldstream.devices import choose_device, choose_threads
 from foldstream.errors import FoldstreamError
 from foldstream.quality import summarise
 from foldstream.schema import class_spans
 from foldstream.terminal import print_table
 from foldstream_export.assembly import Assembly
+from foldstream_export.checks import check_vocabulary
 from foldstream_export.corpus import Corpus
 from foldstream_export.finetune import Examples, Schedule
 from foldstream_export.folds import FoldTrainer
@@ -29,9 +29,7 @@ log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def train_bundle(
-    data: Path, corpus: Corpus, splits: Splits, recipe: Recipe, out: Path, checkpoint: Path | None
-) -> None:
+def train_bundle(corpus: Corpus, splits: Splits, recipe: Recipe, out: Path, checkpoint: Path | None) -> None:
     device, threads = choose_device(recipe.device), choose_threads(recipe.threads)
     if device == "cuda" and not torch.cuda.is_available():
         raise FoldstreamError("torch cannot use CUDA. Check the NVIDIA driver, or pass --device cpu.")
@@ -47,9 +45,10 @@ def train_bundle(
         *(recipe.encoder, device, len(splits.fit), len(splits.choose), len(splits.report)),
     )
     examples = Examples(network.tokens([event.text for event in corpus.events]), corpus.labels)
+    check_vocabulary(recipe.encoder, network.tokenizer, examples.tokens)
     schedule = _schedule(recipe, network, len(splits.fit))
 
-    with workspace(out, f"{checksum(data)} {replace(recipe, device='auto', threads=None)}") as space:
+    with workspace(out, f"{corpus.digest()} {replace(recipe, device='auto', threads=None)}") as space:
         out_of_fold = FoldTrainer(network.to(device), examples, spans, schedule, recipe.seed, space.kept).run(
             splits
         )

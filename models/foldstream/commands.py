@@ -1,7 +1,6 @@
 """`foldstream predict` and `foldstream evaluate`."""
 
 import sys
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,12 @@ import msgspec
 from cyclopts import Parameter
 
 from foldstream.bundle import Bundle, GraphName
-from foldstream.classifier import CHUNK, Classifier
+from foldstream.classifier import Classifier
 from foldstream.dataset import Dataset
 from foldstream.devices import DeviceChoice
 from foldstream.errors import FoldstreamError
+from foldstream.files import UTF_8, DataPath, Encoding
+from foldstream.output import as_csv, as_json_lines, in_file_order
 from foldstream.quality import summarise
 from foldstream.scorer import Answers
 from foldstream.terminal import print_table, progress
@@ -31,11 +32,12 @@ class ScoringOptions:
     """Run this graph, and not the bundle's choice for the device."""
     history: Path | None = None
     """Earlier events that warm the users' rows."""
+    encoding: Encoding = UTF_8
 
     def load(self, bundle: Path) -> Classifier:
         classifier = Classifier(bundle, device=self.device, threads=self.threads, graph=self.graph)
         if self.history:
-            earlier = Dataset.read(self.history, classifier.manifest.schema)
+            earlier = Dataset.read(self.history, classifier.manifest.schema, encoding=self.encoding)
             earlier.require_clean()
             answer_all(classifier, earlier, "History")
         return classifier
@@ -49,22 +51,8 @@ def answer_all(classifier: Classifier, dataset: Dataset, description: str = "Sco
         return classifier.answer(dataset.events, advance)
 
 
-def prediction_lines(classifier: Classifier, dataset: Dataset, answers: Answers) -> Iterator[bytes]:
-    """JSON Lines in the file's order, a chunk at a time. A row that was rejected gets its reason."""
-    place_of = {position: place for place, position in enumerate(dataset.positions)}
-    for start in range(0, len(dataset.records), CHUNK):
-        positions = range(start, min(start + CHUNK, len(dataset.records)))
-        places = [place_of[position] for position in positions if position in place_of]
-        events = [dataset.events[place] for place in places]
-        scored = iter(classifier.scorer.predictions(events, answers.take(places)))
-        yield msgspec.json.Encoder().encode_lines(
-            next(scored) if at in place_of else {"row": at + 1, "error": str(dataset.rejected[at])}
-            for at in positions
-        )
-
-
 def predict(
-    bundle: Path, data: Path, /, *, out: Path | None = None, options: ScoringOptions = DEFAULTS
+    bundle: Path, data: DataPath, /, *, out: Path | None = None, options: ScoringOptions = DEFAULTS
 ) -> None:
     """Score a file, and write one line of JSON per row, in the file's order.
 
@@ -72,20 +60,24 @@ def predict(
     ----------
     bundle
         The bundle's folder.
-    data
-        A CSV, TSV, JSON Lines or Parquet file, gzipped or not.
     out
-        Write here, and not to standard output.
+        Write here, and not to standard output. A name that ends in .csv gets CSV.
     """
-    if out and out.exists() and any(out.samefile(path) for path in (data, options.history) if path):
+    if (
+        out
+        and out.exists()
+        and any(out.samefile(path) for path in (data, options.history) if path and path.exists())
+    ):
         raise FoldstreamError(f"--out {out} would overwrite an input file.")
     if out and not out.parent.is_dir():
         raise FoldstreamError(f"--out {out}: there is no folder {out.parent}.")
-    dataset = Dataset.read(data, Bundle.open(bundle).manifest.schema)
+    dataset = Dataset.read(data, Bundle.open(bundle).manifest.schema, encoding=options.encoding)
     classifier = options.load(bundle)
     answers = answer_all(classifier, dataset)
     with out.open("wb") if out else nullcontext(sys.stdout.buffer) as file:
-        file.writelines(prediction_lines(classifier, dataset, answers))
+        chunks = in_file_order(classifier.scorer, dataset, answers)
+        is_csv = out and out.suffix.lower() == ".csv"
+        file.writelines(as_csv(chunks, classifier.manifest) if is_csv else as_json_lines(chunks))
         file.flush()
     if dataset.rejected:
         first = dataset.problem(*next(iter(dataset.rejected.items())))
@@ -97,7 +89,7 @@ def predict(
 
 def evaluate(
     bundle: Path,
-    data: Path,
+    data: DataPath,
     /,
     *,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
@@ -109,13 +101,13 @@ def evaluate(
     ----------
     bundle
         The bundle's folder.
-    data
-        A file with the bundle's columns and labels.
     as_json
         Print JSON, with figures for each class.
     """
     manifest = Bundle.open(bundle).manifest
-    dataset = Dataset.read(data, manifest.schema, [target.name for target in manifest.targets])
+    dataset = Dataset.read(
+        data, manifest.schema, [target.name for target in manifest.targets], options.encoding
+    )
     dataset.require_clean()
     labels = dataset.labels(manifest.targets)
     summary = summarise(labels, answer_all(options.load(bundle), dataset).probabilities, manifest.targets)

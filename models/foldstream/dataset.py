@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from foldstream.arrays import Ints
+from foldstream.dates import to_iso
 from foldstream.errors import BadEvent, FoldstreamError, NoText
-from foldstream.files import read_records
+from foldstream.files import UTF_8, read_records
 from foldstream.schema import Event, Record, Schema, Target, read_field
 from foldstream.values import as_class
 
@@ -30,8 +31,10 @@ class Dataset:
     rejected: dict[int, BadEvent]
 
     @classmethod
-    def read(cls, path: Path, schema: Schema, labels: Sequence[str] = ()) -> "Dataset":
-        records = read_records(path, [*schema.text, *labels], schema.fields)
+    def read(cls, path: Path, schema: Schema, labels: Sequence[str] = (), encoding: str = UTF_8) -> "Dataset":
+        records = read_records(
+            path, [*schema.text, *labels], schema.fields, [*schema.numbers, *labels], encoding
+        )
         for field in schema.fields:
             if field != schema.id and records and all(record[field] is None for record in records):
                 log.warning("%s has no values for %r; they count as missing.", path, field)
@@ -39,6 +42,13 @@ class Dataset:
 
     @classmethod
     def of(cls, path: Path, records: list[Record], schema: Schema) -> "Dataset":
+        if column := schema.time:
+            try:
+                iso = to_iso([record[column] for record in records])
+            except ValueError as error:
+                raise FoldstreamError(f"{path}: column {column!r} {error}.") from None
+            if iso:
+                records = [{**each, column: iso.get(str(each[column]), each[column])} for each in records]
         events: dict[int, Event] = {}
         rejected: dict[int, BadEvent] = {}
         for position, record in enumerate(records):

@@ -1,61 +1,126 @@
-"""Reads the named columns of a data file."""
+"""Reads the named columns of a data file. Every command reads through here."""
 
-import codecs
 import difflib
 import gzip
-from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
+import io
+import sys
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import Annotated
 
-import polars as pl
+import msgspec
+from cyclopts import Parameter
 
 from foldstream.errors import BadEvent, FoldstreamError
 from foldstream.schema import Record, decode_record, lookup
+from foldstream.sheets import Sheet
 
-_TABLES: dict[str, Callable[[bytes], pl.DataFrame]] = {
-    # Every cell is read as a string, so that ids keep their zeros and "NA" stays a text.
-    ".csv": lambda data: pl.read_csv(data, infer_schema=False),
-    ".tsv": lambda data: pl.read_csv(data, infer_schema=False, separator="\t"),
-    ".parquet": pl.read_parquet,
-}
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
+DataPath = Annotated[
+    Path,
+    Parameter(
+        help="A CSV, TSV, xlsx, JSON or Parquet file, compressed or not; - is standard input.",
+        allow_leading_hyphen=True,
+    ),
+]
+Encoding = Annotated[str, Parameter(help="The text encoding of data files, such as cp1252 or utf-16.")]
+UTF_8 = "utf-8"
 
 
-def read_records(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
-    """Flat records of the named columns. A missing required column is an error."""
-    name = path.name.lower()
-    suffix = Path(name.removesuffix(".gz")).suffix
-    if suffix not in _TABLES and suffix not in _JSON_LINES:
-        raise FoldstreamError(f"{path}: expected a .csv, .tsv, .jsonl or .parquet file, gzipped or not.")
-    try:
-        data = gzip.decompress(path.read_bytes()) if name.endswith(".gz") else path.read_bytes()
-        frame = _TABLES[suffix](data) if suffix in _TABLES else None
-    except (OSError, EOFError, pl.exceptions.PolarsError) as error:
-        raise FoldstreamError(f"{path}: {str(error).splitlines()[0]}") from None
-
+def read_records(
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    numeric: Sequence[str] = (),
+    encoding: str = UTF_8,
+) -> list[Record]:
+    """Flat records of the named columns. `numeric` are those in which a comma may be a decimal one."""
     wanted = list(dict.fromkeys([*required, *optional]))
-    if frame is None:
-        columns: set[str] = set()
-        source = _json_lines(path, data, columns)
-    else:
-        columns = set(frame.columns)
-        roots = columns & {part for field in wanted for part in (field, field.partition(".")[0])}
-        source = frame.select(pl.selectors.by_name(roots)).iter_rows(named=True)
-    records: list[Record] = [{field: lookup(record, field) for field in wanted} for record in source]
+    columns: set[str] = set()
+    try:
+        records: list[Record] = []
+        for record in _records(*_unpacked(path), wanted, numeric, encoding, columns):
+            records.append({field: lookup(record, field) for field in wanted})
+    except UnicodeError as error:
+        raise FoldstreamError(
+            f"{path} is not in {encoding} ({error}). Name its encoding, such as --encoding cp1252 or utf-16."
+        ) from None
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        LookupError,
+        RecursionError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise FoldstreamError(f"{path}: {str(error).splitlines()[0]}") from None
     for field in required:
         if field not in columns and all(record[field] is None for record in records):
             raise FoldstreamError(f"{path} has no column {field!r}. {_suggest(field, columns)}")
     return records
 
 
-def _json_lines(path: Path, data: bytes, columns: set[str]) -> Iterator[Record]:
-    for number, line in enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
-        if line.strip():
+def _unpacked(path: Path) -> tuple[str, bytes]:
+    """The ending that tells the format, and the content."""
+    if str(path) == "-":
+        return "", sys.stdin.buffer.read()
+    name, data = PurePath(path.name.lower()), path.read_bytes()
+    if name.suffix == ".gz":
+        return PurePath(name.stem).suffix, gzip.decompress(data)
+    if name.suffix == ".zip":
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        # macOS adds hidden companions to each file that it zips.
+        members = [
+            m for m in archive.namelist() if not m.endswith("/") and not PurePath(m).name.startswith(".")
+        ]
+        if len(members) != 1:
+            raise ValueError(f"it holds {len(members)} files. Unzip it, and name one.")
+        return PurePath(members[0].lower()).suffix, archive.read(members[0])
+    return name.suffix, data
+
+
+def _records(
+    suffix: str, data: bytes, wanted: Sequence[str], numeric: Sequence[str], encoding: str, columns: set[str]
+) -> Iterator[Record]:
+    if suffix in (".parquet", ".xlsx", ".xls", ".ods"):
+        import polars as pl
+
+        try:
+            if suffix == ".parquet":
+                columns.update(pl.read_parquet_schema(data))
+                roots = columns & {part for field in wanted for part in (field, field.partition(".")[0])}
+                yield from pl.read_parquet(data, columns=sorted(roots) or None).iter_rows(named=True)
+                return
+            cells = pl.read_excel(data, has_header=False, infer_schema_length=0, drop_empty_rows=False)
+        except Exception as error:  # polars and its spreadsheet reader share no base class.
+            raise ValueError(f"not a readable {suffix} file: {error}") from None
+        sheet = Sheet.of_cells(cells.fill_null("").rows(), wanted)
+    else:
+        text = data.decode(encoding).removeprefix("\ufeff")
+        if suffix in (".json", ".jsonl", ".ndjson") or (not suffix and text.lstrip().startswith(("{", "["))):
+            for record in _json_records(text):
+                columns.update(record)
+                yield record
+            return
+        sheet = Sheet.of_text(text, wanted, "\t" if suffix == ".tsv" else ",")
+    columns.update(sheet.columns)
+    yield from sheet.records(numeric)
+
+
+def _json_records(text: str) -> Iterator[Record]:
+    """JSON Lines, or one array of objects."""
+    is_array = text.lstrip().startswith("[")
+    parts: Iterable[bytes | msgspec.Raw] = (
+        msgspec.json.decode(text, type=list[msgspec.Raw]) if is_array else text.encode().splitlines()
+    )
+    for number, part in enumerate(map(bytes, parts), 1):
+        if part.strip():
             try:
-                record = decode_record(line)
+                yield decode_record(part)
             except BadEvent as error:
-                raise FoldstreamError(f"{path}, line {number}: {error}.") from None
-            columns.update(record)
-            yield record
+                raise ValueError(f"{'item' if is_array else 'line'} {number}: {error}.") from None
 
 
 def _suggest(field: str, columns: Collection[str]) -> str:

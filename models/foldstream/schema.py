@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from foldstream.errors import BadEvent, NoText
-from foldstream.values import as_category, as_name, as_number, as_text, as_time
+from foldstream.values import as_category, as_class, as_name, as_number, as_text, as_time
 
 Record = Mapping[str, Any]
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Schema(msgspec.Struct, frozen=True):
         return Event(
             text,
             read_field(record, self.id, as_name) if self.id else None,
-            read_field(record, self.user, as_name) if self.user else None,
+            read_field(record, self.user, as_class) if self.user else None,
             default_time if math.isnan(time) else time,
             [read_field(record, name, as_number) for name in self.numbers],
             [read_field(record, name, as_category) for name in self.categories],

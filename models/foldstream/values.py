@@ -27,7 +27,7 @@ def as_text(value: object) -> str:
 
 
 def as_name(value: object) -> str | None:
-    """An id, user or category, as a string: 17, 17.0 and "17" are the same."""
+    """A value as a string: 17, 17.0 and "17" are the same."""
     if value is None:
         return None
     if isinstance(value, str):
@@ -48,7 +48,7 @@ def as_name(value: object) -> str | None:
 
 
 def as_class(value: object) -> str | None:
-    """A label or category: 5, 5.0 and "5.0" are one class."""
+    """A user, label or category. "5.0" is 5: pandas saves whole numbers so in a column with gaps."""
     name = as_name(value)
     if name and name.endswith("0"):
         whole, point, fraction = name.partition(".")
@@ -104,6 +104,6 @@ def _parse_time(text: str) -> datetime | float | None:
         # Eight digits are an ISO date, 20240131; as an epoch they would end in 1973.
         if len(text) != 8 and text.removeprefix("-").replace(".", "", 1).isdigit():
             return float(text)
-        return datetime.fromisoformat(text)
+        return datetime.fromisoformat(text.replace("/", "-"))
     except ValueError:
         raise ValueError("is not a time in ISO 8601, Twitter's form, epoch seconds or milliseconds") from None

@@ -1,4 +1,4 @@
-"""`foldstream serve`, `kafka`, `feed`, `tail` and `erase`."""
+"""The commands that talk to Kafka."""
 
 import asyncio
 import logging
@@ -21,6 +21,7 @@ from foldstream.classifier import Classifier
 from foldstream.commands import DEFAULTS, ScoringOptions
 from foldstream.dataset import Dataset
 from foldstream.errors import FoldstreamError
+from foldstream.files import UTF_8, DataPath, Encoding
 from foldstream.terminal import progress
 from foldstream_stream import comparison, feeding, tailing
 from foldstream_stream import dead_letters as letters
@@ -87,22 +88,29 @@ def kafka(*, port: int = 9092, folder: Annotated[Path | None, Parameter(name="--
         raise FoldstreamError(f"Kafka ended with status {broker.process.wait()}.")
 
 
-def feed(bundle: Path, data: Path, /, *, cluster: Cluster, topic: str, rate: Positive | None = None) -> None:
+def feed(
+    bundle: Path,
+    data: DataPath,
+    /,
+    *,
+    cluster: Cluster,
+    topic: str,
+    rate: Positive | None = None,
+    encoding: Encoding = UTF_8,
+) -> None:
     """Send a file's rows to a topic, in time order and keyed by user, so that `serve` equals `predict`.
 
     Parameters
     ----------
     bundle
         The bundle's folder. Only the columns that it reads are sent.
-    data
-        A CSV, TSV, JSON Lines or Parquet file, gzipped or not.
     topic
         The input topic. It is created if it is missing.
     rate
         Events per second. By default, as fast as possible.
     """
     schema = Bundle.open(bundle).manifest.schema
-    dataset = Dataset.read(data, schema)
+    dataset = Dataset.read(data, schema, encoding=encoding)
     with progress("Sending", len(dataset.records)) as advance:
         _run(feeding.send(cluster, topic, feeding.messages(dataset, schema), rate, advance))
     log.info("Sent %d events to %s.", len(dataset.records), topic)

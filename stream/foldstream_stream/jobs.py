@@ -109,7 +109,7 @@ class Scoring:
 
 def _check_keys(parsed: Parsed) -> None:
     for record, event in zip(parsed.records, parsed.events, strict=True):
-        if event.user and (record.key or b"").strip() != event.user.encode():
+        if event.user and record.key != event.user.encode():
             source = record.source
             raise FoldstreamError(
                 f"--keyed-by-user is set, but the key at offset {source.offset} of {source.topic}, partition "

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from aiokafka.errors import KafkaError
+from msgspec.structs import replace
 
 from foldstream.arrays import Floats
 from foldstream.bundle import Manifest
@@ -23,6 +24,7 @@ from foldstream_stream.cluster import Cluster
 log = logging.getLogger(__name__)
 _SAMPLE, _SMALLEST_SAMPLE, _SAMPLED_PER_BATCH = 2000, 500, 128
 _REMEMBERED_PREDICTIONS, _LABEL_WINDOW = 200_000, 5000
+_SAMPLED_CHARACTERS = 20_000
 _REFRESH_SECONDS = 5
 
 
@@ -49,7 +51,7 @@ class Observer:
                 metrics.EXITS.labels(depth).inc(count)
         metrics.CUT.inc(int(reading.cut.sum()))
         step = 1 + len(events) // _SAMPLED_PER_BATCH
-        self._events.extend(events[::step])
+        self._events.extend(replace(event, text=event.text[:_SAMPLED_CHARACTERS]) for event in events[::step])
         self._probabilities.extend(probabilities[::step].copy())
         if self._expects_labels:
             classes = [

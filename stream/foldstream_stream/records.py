@@ -9,7 +9,7 @@ import msgspec
 from aiokafka.partitioner import murmur2
 
 from foldstream.errors import BadEvent
-from foldstream.values import as_name
+from foldstream.values import as_class
 from foldstream_stream.observer import Scored
 from foldstream_stream.topics import Topic
 
@@ -78,7 +78,7 @@ class Inbound(msgspec.Struct, gc=False):
         if self.value or all(name != ERASE for name, _ in self.headers):
             return None
         try:
-            return as_name((self.key or b"").decode())
+            return as_class((self.key or b"").decode())
         except ValueError:
             raise BadEvent("the key of a request to erase is not a user") from None
 
