@@ -20,7 +20,6 @@ from tests.kafka import Kafka, http, metric, until
 
 app = cyclopts.App()
 CONTENDERS = {
-    "foldstream, features": ["foldstream"],
     "foldstream, features and CatBoost": ["foldstream", "--stacker"],
     "the same without metrics": ["foldstream", "--stacker", "--without-metrics"],
     "Quix Streams, commit every 4,096 events": ["quix", "--commit-every=4096"],
@@ -55,15 +54,24 @@ def _progress(kafka: Kafka, group: str, *, keyed: bool, total: int) -> Iterator[
 
 
 @app.command
-def cpu(bundle: Path, data: Path, *, events: int = 200_000, users: int = 100_000, rounds: int = 3) -> None:
+def cpu(
+    bundle: Path,
+    data: Path,
+    *,
+    events: int = 200_000,
+    users: int = 100_000,
+    rounds: int = 3,
+    peers: bool = True,
+) -> None:
     """One worker on one core drains a backlog. Time counts from its first commit to its last."""
     results = defaultdict(list)
+    contenders = {name: each for name, each in CONTENDERS.items() if peers or each[0] == "foldstream"}
     with traffic.cluster(traffic.BROKER_CORE) as (kafka, folder), pinned(traffic.BROKER_CORE):
         kafka.create("in", traffic.PARTITIONS)
         kafka.send("in", traffic.events(bundle, data, events, users), partitioner="murmur2_random")
         for _ in range(rounds):
             for keyed in (True, False):
-                for name, arguments in CONTENDERS.items():
+                for name, arguments in contenders.items():
                     group, options = uuid.uuid4().hex, ["--http=127.0.0.1:0", *["--keyed-by-user"] * keyed]
                     kafka.create(f"{group}-out", traffic.PARTITIONS)
                     with _worker(kafka, folder, bundle, group, *arguments, *options) as pid:
@@ -75,7 +83,7 @@ def cpu(bundle: Path, data: Path, *, events: int = 200_000, users: int = 100_000
                         seconds, used = time.monotonic() - started, cpu_seconds(pid) - used
                     results[name, keyed].append((1e6 * used / (events - done), (events - done) / seconds))
     print(f"| Worker | Keyed, µs | Keyed, events/s | Routed, µs | Routed, events/s |\n{'|---' * 5}|")
-    for name in CONTENDERS:
+    for name in contenders:
         medians = [
             statistics.median(run)
             for keyed in (True, False)

@@ -72,7 +72,7 @@ def main(
     # This first pass also converts the models, so that conversion is no part of any engine's memory.
     labels, sizes = {}, dict.fromkeys(names, 32)
     for name in names:
-        if name in rivals or name in (PREDICT, FULL_DEPTH):
+        if name in rivals or (quality and name in (PREDICT, FULL_DEPTH)):
             with Engine(name, bundle, setup) as engine:
                 if name in rivals:
                     trial = others[: max(64, texts // 4)]

@@ -39,6 +39,7 @@ class Harness(ExitStack):
         )
         self.faults = {
             "kill -9": self.kill,
+            "slow inference": self.slow,
             **{f"fail: {step}": partial(self.fail_at, step) for step in STEPS},
             "freeze at random": partial(self.freeze, None),
             "freeze before the commit": partial(self.freeze, "freeze before the commit"),
@@ -50,7 +51,6 @@ class Harness(ExitStack):
             "delete the state": partial(self.spoil_state, shutil.rmtree),
             "corrupt the state": partial(self.spoil_state, self._corrupt),
             "stale state": self.stale_state,
-            "slow inference": self.slow,
         }
         if not keyed:
             self.faults["add a partition"] = self.add_partition
@@ -110,23 +110,32 @@ class Harness(ExitStack):
     def kill(self):
         self.workers[0].end()
 
+    def command(self, order):
+        """Returns the worker that obeyed. One may end first, on finding state that was corrupted earlier."""
+        for _ in range(5):
+            worker = self.workers[0]
+            worker.order(order)
+            until(lambda worker=worker: worker.obeyed or not worker.process.is_alive(), order)
+            if worker.obeyed:
+                return worker
+            self.settle()
+        raise AssertionError(f"no worker lived to obey {order!r}")
+
     def fail_at(self, step):
-        worker = self.workers[0]
-        worker.order(step)
+        worker = self.command(step)
         worker.process.join(60)
-        assert worker.obeyed and worker.process.exitcode
+        assert worker.process.exitcode
 
     def slow(self):
-        worker = self.workers[0]
-        worker.order("slow")
-        until(lambda: worker.obeyed, "a slow batch")
+        worker = self.command("slow")
         time.sleep(2.5 * self.settings.session_timeout)
         self.settle()
-        assert self.workers[0] is worker, "slowness alone must not end a worker"
+        corrupted = self.injected["corrupt the state"]
+        assert self.workers[0] is worker or corrupted, "slowness alone must not end a worker"
 
     def freeze(self, order):
-        zombie = self.workers[0]
-        zombie.order(order) if order else zombie.send(signal.SIGSTOP)
+        zombie = self.command(order) if order else self.workers[0]
+        zombie.send(signal.SIGSTOP)
         self.workers[0] = self.start(0)
         exitcode = self._wake(zombie)
         assert exitcode == 1 or not order, "the broker must fence a commit from before the freeze"
