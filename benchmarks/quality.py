@@ -7,6 +7,7 @@ import numpy as np
 
 from foldstream import Classifier
 from foldstream.dataset import Dataset
+from foldstream.exits import log_softmax
 from foldstream.quality import mean_macro_f1
 
 _STAGES = ("fp32", "int8", "int8, exits", "As shipped", "Mean layers")
@@ -20,7 +21,8 @@ def _figures(bundle: Path, data: Path) -> list[float]:
     reading = shipped.encoder.read(texts)
     answers, _ = shipped.scorer.step(dataset.events, reading, {})
     deepest = [each.encoder.logits(texts)[:, -1] for each in (exact, shipped)]
-    scores = (*deepest, reading.scores, answers.probabilities)
+    calibrated = [log_softmax(each / shipped.encoder.spec.exits.temperatures[-1], spans) for each in deepest]
+    scores = map(manifest.weighted, (*np.exp([*calibrated, reading.scores]), answers.probabilities))
     return [*(100 * mean_macro_f1(labels, each, spans) for each in scores), reading.depth.mean()]
 
 

@@ -10,6 +10,8 @@ from foldstream.readings import Reading
 from foldstream.schema import class_spans
 from foldstream_stream import synthetic
 
+# With random weights, an encoder needs many steps before it learns anything.
+TINY = ("--learning-rate=2e-3", "--folds=2", "--batch-size=8")
 SPECIALS = {"cls_token": "[CLS]", "pad_token": "[PAD]", "sep_token": "[SEP]", "unk_token": "[UNK]"}
 
 
@@ -60,6 +62,18 @@ def run(*arguments):
     app([str(argument) for argument in arguments], result_action="return_value", exit_on_error=False)
 
 
+def train(folder, posts, *options):
+    run(
+        "train",
+        write_posts(folder / "train.jsonl", posts),
+        "--out",
+        folder / "bundle",
+        "--threads=1",
+        *options,
+    )
+    return folder / "bundle"
+
+
 def train_arguments(folder, *options, posts=1200):
     data = write_posts(folder / "train.jsonl", synthetic.posts(posts))
     encoder = folder / "encoder" if (folder / "encoder").exists() else save_encoder(folder / "encoder")
@@ -71,7 +85,8 @@ class ChecksumModel:
     """Stands in for the encoder where a run is about the bus: scores follow from the text's checksum."""
 
     def __init__(self, manifest):
-        self.spans, self.columns = class_spans(manifest.targets), len(manifest.encoder.embedding_columns)
+        self.spans, self.columns = class_spans(manifest.targets), len(manifest.extra_names)
+        self.info = {"graph": "checksum", "device": "cpu"}
 
     def read(self, texts):
         sums = np.array([zlib.crc32(text.encode()) for text in texts])[:, None]

@@ -83,8 +83,8 @@ def offline(bundle, posts):
 def variant(bundle, folder, encoder_id=None, **schema):
     """Another bundle, as retraining would give."""
     manifest = Bundle.open(bundle).manifest
-    encoder = replace(manifest.encoder, id=encoder_id or manifest.encoder.id)
-    manifest = replace(manifest, schema=replace(manifest.schema, **schema), encoder=encoder, stackers={})
+    models = (replace(manifest.models[0], id=encoder_id or manifest.models[0].id),)
+    manifest = replace(manifest, schema=replace(manifest.schema, **schema), models=models, stackers={})
     return Bundle.seal(shutil.copytree(bundle, folder), manifest).folder
 
 

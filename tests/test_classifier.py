@@ -10,7 +10,8 @@ import pytest
 from sklearn.metrics import accuracy_score, f1_score
 
 from foldstream import BadEvent, Classifier, FoldstreamError, devices
-from foldstream.bundle import Bundle, Manifest
+from foldstream.bundle import Bundle
+from foldstream.manifest import Manifest
 from tests.encoders import run, write_posts
 
 
@@ -112,16 +113,16 @@ def test_a_later_format_or_another_folder_is_refused(bundle, tmp_path):
 
 def test_a_graph_that_fails_its_probes_is_not_used(bundle, tmp_path):
     def spoil(manifest):
-        manifest["encoder"]["graphs"]["int8"]["expected"].reverse()
-        for probe in manifest["encoder"]["graphs"]["int8"]["expected"]:
+        manifest["models"][0]["graphs"]["int8"]["expected"].reverse()
+        for probe in manifest["models"][0]["graphs"]["int8"]["expected"]:
             probe[:] = [row[1:] + row[:1] for row in probe]
 
-    assert Classifier(bundle, device="cpu").encoder.graph == "int8"
+    assert Classifier(bundle, device="cpu").encoder.info["graph"] == "int8"
     copy = edit_manifest(bundle, tmp_path, spoil)
     with pytest.raises(FoldstreamError, match="was changed"):
         Classifier(copy)
     Bundle.seal(copy, msgspec.json.decode((copy / "manifest.json").read_bytes(), type=Manifest))
-    assert Classifier(copy, device="cpu").encoder.graph == "fp32"
+    assert Classifier(copy, device="cpu").encoder.info["graph"] == "fp32"
 
 
 @pytest.mark.skipif(devices.gpu_present(), reason="needs a machine without a GPU")

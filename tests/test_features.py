@@ -5,9 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from foldstream.aggregates import DAY, Expiry
-from foldstream.bundle import EncoderSpec, Exits, Manifest
 from foldstream.errors import FoldstreamError
 from foldstream.features import Featuriser
+from foldstream.manifest import Grams, Manifest, NgramSpec
 from foldstream.rows import Layout
 from foldstream.schema import Event, Schema, Target
 from tests.encoders import ChecksumModel
@@ -16,7 +16,7 @@ NOW = 1.7e9
 MANIFEST = Manifest(
     schema=Schema(("text",), "id", "user", "time", ("stars",)),
     targets=(Target("mood", ("bad", "good")),),
-    encoder=EncoderSpec("one", "none", 0, Exits((1,), (1.0,)), (), {}, "fp32"),
+    models=(NgramSpec(id="one", base="bow", file="none", grams=Grams((1,), (), "count")),),
 )
 
 
@@ -112,7 +112,7 @@ def test_a_retrained_bundle_keeps_the_model_free_part_and_restarts_the_scores():
     rows = run([event(stars=3.0, text="old")] * 4)[2]
     retrained = replace(
         MANIFEST,
-        encoder=replace(MANIFEST.encoder, id="two"),
+        models=(replace(MANIFEST.models[0], id="two"),),
         schema=replace(MANIFEST.schema, numbers=("price", "stars")),
     )
     features, history, _ = run([Event("new", None, "u", NOW, [9.0, np.nan], [])], rows, retrained)

@@ -6,53 +6,58 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from foldstream.bundle import Bundle
 from foldstream.devices import gpu_present
 from foldstream.encoder import Encoder
 from foldstream.schema import Schema, Target
 from foldstream.sessions import Session
-from foldstream.tokens import buckets
+from foldstream.tokens import buckets, split_windows, tokenise
+from foldstream_export.draft import Draft
 from foldstream_export.graphs.quantise import quantise_weights
 from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
-from foldstream_export.graphs.writer import write_bundle
+from foldstream_export.graphs.writer import write_encoder
 from foldstream_export.network import Network
 from tests.encoders import save_encoder
 
 CLASSES = ("a", "b", "c")
+# Each is read in windows, and the last is cut too.
+LONG = ("love the app " * 25 + "slow", "slow the app " * 25 + "love", "the app " * 100)
 TOLERANCE = {"fp32": 1e-5, "fp16": 5e-3, "int8": 5e-2}
 
 
-@pytest.fixture(scope="module", params=["bert", "distilbert", "roberta", "mpnet"])
+@pytest.fixture(scope="module", params=["bert", "distilbert", "roberta", "mpnet", "bert with aspects"])
 def exported(request, tmp_path_factory):
-    source = save_encoder(tmp_path_factory.mktemp(request.param), request.param, CLASSES)
-    network = Network.fine_tuned(str(source), 64, exits=True)
+    family, *aspects = request.param.split()
+    source = save_encoder(tmp_path_factory.mktemp(family), family, CLASSES)
+    network = Network.pretrained(str(source), 3, 160, exits=True, aspects=bool(aspects))
     for weight in network.heads.parameters():
         torch.nn.init.normal_(weight, std=0.1)
     words = network.classifier.get_input_embeddings().weight
     words.data = words.data.half().float()  # As the stages store it, so that they can be held to 1e-5.
-    folder = tmp_path_factory.mktemp("bundle")
-    return network, write_bundle(
-        network, folder, "tiny", Schema(("text",)), (Target("label", CLASSES),), [], 1
-    )
+    draft = Draft(tmp_path_factory.mktemp("bundle"), Schema(("text",)), (Target("label", CLASSES),), 1)
+    return network, draft.seal(write_encoder(network, draft, "tiny", []))
 
 
 @pytest.fixture(scope="module")
 def texts(posts):
-    return [*(post["text"] for post in posts[:150]), "a [PAD] in the text", "the app " * 100, "\u200b"]
+    return [*(post["text"] for post in posts[:150]), "a [PAD] in the text", *LONG, "\u200b"]
 
 
 @pytest.mark.parametrize("graph", TOLERANCE)
 def test_each_graph_equals_torch(exported, texts, graph):
     network, bundle = exported
     wanted = network.infer(network.tokens(texts))[0]
-    np.testing.assert_allclose(Encoder(bundle, graph, "cpu", 2).logits(texts), wanted, atol=TOLERANCE[graph])
+    np.testing.assert_allclose(
+        Encoder(bundle, bundle.manifest.models[0], graph, "cpu", 2).logits(texts),
+        wanted,
+        atol=TOLERANCE[graph],
+    )
 
 
 @pytest.mark.parametrize("graph", ["fp32", "fp16"])
 def test_the_graphs_for_cuda_ignore_padding(exported, texts, graph):
     network, bundle = exported
-    tokens = network.tokens(texts)
+    tokens = network.tokens(texts[:150])
     ids, mask = (tensor.numpy() for tensor in network.batch(tokens))
     found = Session(bundle.file(f"{graph}.onnx"), "cpu").run({"input_ids": ids, "attention_mask": mask})
     np.testing.assert_allclose(found["logits"], network.infer(tokens)[0], atol=TOLERANCE[graph])
@@ -62,7 +67,7 @@ def test_the_smoothed_stages_equal_torch_before_quantising(exported, texts, tmp_
     network, _ = exported
     if not network.family:
         pytest.skip("this architecture runs as one graph")
-    tokens = network.tokens(texts[-3:-2])
+    tokens = network.tokens(texts[150:151])
     logits, embedding = network.infer(tokens)
     tensors = {"input_ids": np.array(tokens)}
     for exit, stage in enumerate(build_stages(network, network.family)):
@@ -85,13 +90,13 @@ def test_attention_is_fused_in_every_layer_for_cuda(exported):
 @pytest.mark.parametrize("graph", ["int8", "fp32"])
 def test_batch_mates_change_no_bit(exported, texts, graph):
     _, bundle = exported
-    spec = bundle.manifest.encoder
+    spec = bundle.manifest.models[0]
     spec = replace(
         spec,
         exits=replace(spec.exits, thresholds=(0.5, 0.5, 0.0)[-len(spec.exits.depths) :]),
         embedding_columns=(0, 5),
     )
-    encoder = Encoder(Bundle(bundle.folder, replace(bundle.manifest, encoder=spec)), graph, "cpu", 2)
+    encoder = Encoder(bundle, spec, graph, "cpu", 2)
     whole = encoder.read(texts)
     order = np.random.default_rng(0).permutation(len(texts))
     for batch in np.split(order, [1, 2, 3, 5, 12, 60]):
@@ -105,7 +110,7 @@ def test_batch_mates_change_no_bit(exported, texts, graph):
 @pytest.mark.parametrize("graph", ["fp32", "fp16"])
 def test_cuda_equals_torch(exported, texts, graph):
     network, bundle = exported
-    found = Encoder.load(bundle, "cuda", 1, graph).logits(texts)
+    found = Encoder.load(bundle, bundle.manifest.models[0], "cuda", 1, graph).logits(texts)
     np.testing.assert_allclose(found, network.infer(network.tokens(texts))[0], atol=2e-2)
 
 
@@ -128,3 +133,16 @@ def test_buckets_cover_every_text_within_the_budget(seed, padded):
         sizes = [lengths[position] for position in group]
         assert len(group) == 1 or len(group) * max(sizes) <= 64
         assert padded or len(set(sizes)) == 1
+
+
+@pytest.mark.parametrize("window", [3, 8, 64])
+def test_windows_hold_every_token_in_order_and_fit_the_encoder(exported, window):
+    tokenizer = exported[0].tokenizer
+    words = [word for word in tokenizer.get_vocab() if word.isalpha()]
+    for count in range(1, len(words)):
+        text = " ".join(words[:count])
+        windows, _ = split_windows(tokenise(tokenizer, [text], window)[0], window)
+        first, *inner, last = tokenizer.encode(text).ids
+        assert list(dict.fromkeys(token for each in windows for token in each[1:-1])) == inner
+        assert {(each[0], each[-1]) for each in windows} == {(first, last)}
+        assert len(set(map(len, windows))) == 1 and len(windows[0]) <= window

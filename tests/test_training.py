@@ -3,12 +3,14 @@ import pytest
 import transformers
 
 from foldstream import Classifier, FoldstreamError
-from foldstream.bundle import Bundle, Exits
+from foldstream.bundle import Bundle
 from foldstream.exits import take_exits
 from foldstream.features import Features
-from foldstream_export import folds, training
+from foldstream.manifest import Exits
+from foldstream_export import folds
 from foldstream_export.checks import check_leaks
 from foldstream_export.corpus import Corpus
+from foldstream_export.network import Network
 from foldstream_export.recipe import Recipe
 from foldstream_export.splits import Splits
 from foldstream_export.stacking import StackerSearch
@@ -97,7 +99,7 @@ def test_an_interrupted_run_resumes_and_ends_with_the_same_encoder(tmp_path, mon
     assert titles == ["Fold 1/2", "Fold 2/2", "Fold 2/2", "Refit"]
     resumed = Bundle.open((tmp_path / "bundle").rename(tmp_path / "resumed")).manifest
     run(*arguments)
-    assert Bundle.open(tmp_path / "bundle").manifest.encoder == resumed.encoder
+    assert Bundle.open(tmp_path / "bundle").manifest.models == resumed.models
 
 
 @pytest.mark.parametrize("family", ["distilbert", "roberta"])
@@ -129,7 +131,7 @@ def test_several_labels_train_from_a_recipe_file(tmp_path, family, capsys):
 
 
 def test_cuda_without_a_gpu_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(training.torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(folds.torch.cuda, "is_available", lambda: False)
     with pytest.raises(FoldstreamError, match="--device cpu"):
         run(*train_arguments(tmp_path, *TEXT_ONLY, "--device=cuda", posts=100))
 
@@ -140,10 +142,15 @@ def test_a_stacker_is_left_out_where_it_would_harm_later_rows():
     # The feature gives the label away at first, and misleads on the latest rows.
     leak = np.where(np.arange(1000) < 900, labels, 1 - labels).astype(np.float32)
     numbers = np.c_[leak, draw.normal(size=1000).astype(np.float32)]
-    features = Features(numbers, np.empty((1000, 0), object), np.zeros(1000, int))
     scores = np.log(np.where(np.eye(2)[labels] > 0, 0.7, 0.3))
-    splits = Splits(np.arange(900), np.arange(900, 950), np.arange(950, 1000), [])
-    assert StackerSearch(features, ["meta:leak", "embedding:0"], scores, labels, splits, 0, 1).run() is None
+    features = Features(numbers, np.empty((1000, 0), object), np.zeros(1000, int), scores)
+    splits = Splits(*np.split(np.arange(1000), [675, 900, 950]), [])
+    assert (
+        StackerSearch(
+            features, ["meta:leak", "embedding:0"], scores, labels, np.arange(1000), splits, 0, 1
+        ).run()
+        is None
+    )
 
 
 def test_the_exit_threshold_stops_where_the_budget_does():
@@ -205,3 +212,15 @@ def test_an_encoder_that_cannot_read_the_texts_is_refused(tmp_path, posts):
             "--encoder",
             save_encoder(tmp_path / "encoder"),
         )
+
+
+def test_an_emoji_that_the_vocabulary_lacks_starts_from_its_name(tmp_path):
+    network = Network.pretrained(str(save_encoder(tmp_path / "encoder")), 2, 64, exits=False, aspects=False)
+    (_, thanks, battery, _), (_, word, _) = network.tokens(["thanks\N{BATTERY}", "battery"])
+    vectors = network.classifier.get_input_embeddings().weight
+    assert thanks == network.tokenizer.token_to_id("thanks") and battery != word
+    np.testing.assert_allclose(vectors[battery], vectors[word], atol=1e-6)
+    network.save(tmp_path / "saved", str(tmp_path / "encoder"), ["a", "b"])
+    assert (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")("\N{BATTERY}").input_ids[1] == battery
+    )

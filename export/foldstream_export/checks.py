@@ -1,6 +1,5 @@
 """Catches data that would train without an error, and give a useless or flattering bundle."""
 
-import logging
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -9,10 +8,10 @@ from sklearn.tree import DecisionTreeClassifier
 from tokenizers import Tokenizer
 
 from foldstream.errors import FoldstreamError
+from foldstream.quality import last_of_each_user
 from foldstream_export.corpus import Corpus
 from foldstream_export.splits import Splits
 
-log = logging.getLogger(__name__)
 _LEAK_F1, _LEAK_ROWS, _LEAK_LEAVES = 0.98, 20, 64
 _MOST_UNKNOWN = 0.2
 _UNKNOWN_TOKENS = ("[UNK]", "<unk>")
@@ -26,7 +25,9 @@ def check_leaks(corpus: Corpus, allowed: Collection[str]) -> None:
         codes: dict[str, int] = {}
         columns[name] = [codes.setdefault(event.categories[at], len(codes)) for event in events]
     for target, labels in zip(corpus.targets, corpus.labels.T, strict=True):
-        fit, test = np.array_split(np.random.default_rng(0).permutation(np.flatnonzero(labels >= 0)), 2)
+        # One row per user, or a column that merely tells users apart would seem to tell their labels.
+        rows = last_of_each_user(events) if corpus.level == "user" else np.arange(len(events))
+        fit, test = np.array_split(np.random.default_rng(0).permutation(rows[labels[rows] >= 0]), 2)
         common = np.flatnonzero(np.bincount(labels[test]) >= _LEAK_ROWS)
         for name in (name for name in columns if name not in allowed and len(common)):
             values = np.c_[columns[name]].clip(-1e30, 1e30)
@@ -46,12 +47,9 @@ def check_leaks(corpus: Corpus, allowed: Collection[str]) -> None:
                 )
 
 
-def count_repeats(corpus: Corpus, splits: Splits) -> None:
-    fitted, held = set(corpus.texts(splits.fit)), corpus.texts(splits.report)
-    if repeats := sum(text in fitted for text in held):
-        log.warning(
-            "%d of the %d held-out texts also occur in training, which flatters scores.", repeats, len(held)
-        )
+def count_repeats(corpus: Corpus, splits: Splits) -> int:
+    fitted = set(corpus.texts(splits.fit))
+    return sum(text in fitted for text in corpus.texts(splits.report))
 
 
 def check_vocabulary(encoder: str, tokenizer: Tokenizer, tokens: Sequence[list[int]]) -> None:

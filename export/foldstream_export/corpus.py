@@ -12,12 +12,14 @@ from foldstream.arrays import Ints
 from foldstream.dataset import Dataset
 from foldstream.errors import FoldstreamError
 from foldstream.files import read_records
-from foldstream.schema import Event, Record, Schema, Target
+from foldstream.joining import Joiner
+from foldstream.manifest import Joining, Level
+from foldstream.schema import Event, Record, Schema, Target, class_spans
 from foldstream.values import as_number
 from foldstream_export.recipe import Recipe
 
 log = logging.getLogger(__name__)
-MAX_CLASSES, MAX_TARGETS = 1000, 200
+MAX_CLASSES, MAX_TARGETS, MAX_CLASSES_IN_ALL = 1000, 200, 5000
 
 
 @dataclass
@@ -27,6 +29,13 @@ class Corpus:
     events: list[Event]
     labels: Ints
     """By event and target. An event without any label still counts toward its user's history."""
+    level: Level
+    joining: Joining | None
+
+    def __post_init__(self) -> None:
+        self.spans = class_spans(self.targets)
+        self.all_texts = Joiner({}, self.joining).texts(self.events)
+        """What the text models read."""
 
     @classmethod
     def read(cls, path: Path, recipe: Recipe) -> "Corpus":
@@ -48,7 +57,14 @@ class Corpus:
             kinds = (f"{name} ({'number' if name in numbers else 'category'})" for name in recipe.meta)
             log.info("Metadata: %s.", ", ".join(kinds))
         targets = tuple(_target(dataset, name, recipe.folds) for name in recipe.label)
-        return cls(schema, targets, dataset.events, dataset.labels(targets))
+        if (classes := class_spans(targets)[-1].stop) > MAX_CLASSES_IN_ALL:
+            raise FoldstreamError(
+                f"The labels have {classes} classes in all; the limit is {MAX_CLASSES_IN_ALL}."
+            )
+        joining = Joining(recipe.window, recipe.window_days) if recipe.window > 1 else None
+        return cls(
+            schema, targets, dataset.events, dataset.labels(targets, recipe.level), recipe.level, joining
+        )
 
     def digest(self) -> str:
         return hashlib.sha256(
@@ -56,7 +72,16 @@ class Corpus:
         ).hexdigest()
 
     def texts(self, rows: Ints) -> list[str]:
-        return [self.events[row].text for row in rows]
+        return [self.all_texts[row] for row in rows]
+
+    def events_at(self, rows: Ints) -> list[Event]:
+        return [self.events[row] for row in rows]
+
+
+def distinct_texts(path: Path, columns: tuple[str, ...], encoding: str) -> list[str]:
+    dataset = Dataset.read(path, Schema(columns), encoding=encoding)
+    dataset.require_clean()
+    return list(dict.fromkeys(event.text for event in dataset.events))
 
 
 def _is_numeric(records: list[Record], name: str) -> bool:

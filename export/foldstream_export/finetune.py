@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,28 +10,44 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
-from transformers import get_linear_schedule_with_warmup
 
-from foldstream.arrays import Ints
+from foldstream.arrays import Floats, Ints
 from foldstream.dataset import UNKNOWN
 from foldstream.terminal import progress
-from foldstream_export.network import Network
+from foldstream.tokens import buckets
+from foldstream_export.learner import Learner
 
 log = logging.getLogger(__name__)
 _HEAD_RATE = 1e-3
 _WARM_UP = 0.1
 # Batches are cut from pools this many batches large, sorted by length: little padding, still shuffled.
 _POOL = 40
+# A batch of long texts is learnt a part at a time, which bounds memory.
+_TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 16_384}
+_OPINION_SHARE = 0.5
 
 
 @dataclass
 class Examples:
     tokens: list[list[int]]
     labels: Ints
+    opinions: Floats | None = None
+    """A teacher's probabilities. They soften the labels, and stand in for unknown ones."""
 
     def take(self, rows: Ints) -> "Examples":
-        return Examples([self.tokens[row] for row in rows], self.labels[rows])
+        opinions = None if self.opinions is None else self.opinions[rows]
+        return Examples([self.tokens[row] for row in rows], self.labels[rows], opinions)
+
+    def wanted(self, spans: Sequence[slice]) -> Floats:
+        """The probabilities to learn. They are all 0 for a target of which nothing is known."""
+        wanted = np.zeros((len(self.tokens), spans[-1].stop), np.float32)
+        for span, truth in zip(spans, self.labels.T, strict=True):
+            known = truth != UNKNOWN
+            wanted[known, span.start + truth[known]] = 1
+            if self.opinions is not None:
+                share = np.where(known, _OPINION_SHARE, 1)[:, None]
+                wanted[:, span] += share * (self.opinions[:, span] - wanted[:, span])
+        return wanted
 
 
 @dataclass
@@ -41,35 +58,41 @@ class Schedule:
 
 
 def fine_tune(
-    network: Network, examples: Examples, spans: Sequence[slice], schedule: Schedule, seed: int, title: str
+    network: Learner, examples: Examples, spans: Sequence[slice], schedule: Schedule, seed: int, title: str
 ) -> Iterator[int]:
     """Trains in place, and yields after each epoch, so that the caller can judge it and stop."""
     torch.manual_seed(seed)
-    generator = np.random.default_rng(seed)
-    # Word embeddings are half of a small encoder's weights, and gain nothing from a few thousand texts.
-    network.classifier.get_input_embeddings().requires_grad_(False)
-    body = [weight for weight in network.classifier.base_model.parameters() if weight.requires_grad]
-    in_body = set(network.classifier.base_model.parameters())
-    heads = [weight for weight in network.parameters() if weight not in in_body]
-    groups: list[dict[str, Any]] = [{"params": body}, {"params": heads, "lr": max(_HEAD_RATE, schedule.rate)}]
+    generator, pretrained = np.random.default_rng(seed), network.pretrained_weights()
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight in weights if weight in pretrained]},
+        {
+            "params": [weight for weight in weights if weight not in pretrained],
+            "lr": max(_HEAD_RATE, schedule.rate),
+        },
+    ]
     optimiser = torch.optim.AdamW(groups, schedule.rate, fused=True)
     steps = schedule.epochs * math.ceil(len(examples.tokens) / schedule.batch_size)
-    rates = get_linear_schedule_with_warmup(optimiser, int(_WARM_UP * steps), steps)
-    device = network.classifier.device.type
-    precision = _mixed_precision(device)
+    rates = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min((step + 1) / (_WARM_UP * steps), (1 - step / steps) / (1 - _WARM_UP), 1)
+    )
+    device = network.device.type
+    precision = _mixed_precision(device) if pretrained else None
     scaler = torch.amp.GradScaler(device, enabled=precision is torch.float16)
+    at_once = _TOKENS_AT_ONCE[device] if pretrained else sys.maxsize
 
     with progress(title, steps) as advance:
         for epoch in range(1, schedule.epochs + 1):
             network.train()
             for rows in length_grouped(examples.tokens, schedule.batch_size, generator):
                 batch = examples.take(rows)
-                with torch.autocast(device, precision, enabled=precision is not None):
-                    logits = network(*network.batch(batch.tokens))["logits"]
-                loss = _loss(logits.float(), torch.from_numpy(batch.labels).to(device), spans)
-                scaler.scale(loss).backward()
+                wanted = torch.from_numpy(batch.wanted(spans)).to(device)
+                for part in buckets([len(ids) for ids in batch.tokens], at_once, padded=True):
+                    with torch.autocast(device, precision, enabled=precision is not None):
+                        logits, _ = network.read([batch.tokens[place] for place in part])
+                    scaler.scale(_loss(logits, wanted[part], spans) / wanted.sum()).backward()
                 scaler.unscale_(optimiser)
-                torch.nn.utils.clip_grad_norm_([*body, *heads], 1.0, foreach=True)
+                torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
                 scaler.step(optimiser)
                 scaler.update()
                 optimiser.zero_grad()
@@ -87,18 +110,16 @@ def length_grouped(tokens: Sequence[list[int]], size: int, generator: np.random.
     return [batches[place] for place in generator.permutation(len(batches))]
 
 
-def _loss(logits: Tensor, labels: Tensor, spans: Sequence[slice]) -> Tensor:
+def _loss(logits: Tensor, wanted: Tensor, spans: Sequence[slice]) -> Tensor:
     """The last head learns the labels. The exit heads learn half from those and half from the last head."""
     total = logits.new_zeros(())
-    for span, truth in zip(spans, labels.T, strict=True):
-        known = truth != UNKNOWN
-        scores = logits[known][..., span].log_softmax(dim=-1)
-        wanted = functional.one_hot(truth[known], scores.shape[-1])
-        total = total - (wanted * scores[:, -1]).sum()
+    for span in spans:
+        scores, truth = logits[..., span].log_softmax(dim=-1), wanted[:, span]
+        total = total - (truth * scores[:, -1]).sum()
         if scores.shape[1] > 1:
-            softened = (wanted + scores[:, -1].detach().exp()) / 2
+            softened = (truth + truth.sum(dim=1, keepdim=True) * scores[:, -1].detach().exp()) / 2
             total = total - (softened * scores[:, :-1].mean(dim=1)).sum()
-    return total / (labels != UNKNOWN).sum()
+    return total
 
 
 def _mixed_precision(device: str) -> torch.dtype | None:

@@ -10,16 +10,17 @@ import torch
 from msgspec.structs import replace
 
 from foldstream.arrays import Floats
-from foldstream.bundle import Bundle
-from foldstream.dataset import Dataset
 from foldstream.devices import choose_threads
-from foldstream.encoder import Encoder
 from foldstream.errors import FoldstreamError
 from foldstream.exits import take_exits
+from foldstream.manifest import EncoderSpec
 from foldstream.profile import make_profile
 from foldstream.schema import Schema, Target, class_spans
+from foldstream.tokens import split_windows
+from foldstream_export.corpus import distinct_texts
 from foldstream_export.distil import fit_exit_heads
-from foldstream_export.graphs.writer import CHECKED_TEXTS, write_bundle
+from foldstream_export.draft import Draft
+from foldstream_export.graphs.writer import write_encoder
 from foldstream_export.network import Network
 from foldstream_export.thresholds import boldest_exits
 from foldstream_export.workspace import workspace
@@ -30,9 +31,7 @@ _FEWEST_TEXTS, _MOST_TEXTS = 300, 6000
 
 
 def read_sample(path: Path, column: str, encoding: str) -> list[str]:
-    dataset = Dataset.read(path, Schema((column,)), encoding=encoding)
-    dataset.require_clean()
-    texts = list(dict.fromkeys(event.text for event in dataset.events))
+    texts = distinct_texts(path, (column,), encoding)
     if len(texts) < _FEWEST_TEXTS:
         raise FoldstreamError(f"{path} has {len(texts)} different texts; a sample needs {_FEWEST_TEXTS}.")
     return random.Random(0).sample(texts, min(len(texts), _MOST_TEXTS))
@@ -49,45 +48,36 @@ def import_bundle(name: str, out: Path, sample: Sequence[str], max_tokens: int, 
     choose, fit = sample[: len(sample) // 3], sample[len(sample) // 3 :]
     with workspace(out, "import") as space:
         if network.heads:
-            fit_exit_heads(network, network.tokens(fit))
-        schema = Schema(("text",), id="id")
-        bundle = write_bundle(network, space.bundle, name, schema, targets, choose[:CHECKED_TEXTS], threads)
-        if "int8" in bundle.manifest.encoder.graphs:
-            bundle = _speed_up(bundle, network, choose, threads)
+            fit_exit_heads(network, split_windows(network.tokens(fit), network.window)[0])
+        draft = Draft(space.bundle, Schema(("text",), id="id"), targets, threads)
+        spec = write_encoder(network, draft, name, choose)
+        if "int8" in spec.graphs:
+            spec = _speed_up(spec, draft, network, choose)
+        bundle = draft.seal(spec)
         if choose:
-            events = [schema.event({"text": text}) for text in choose]
-            scores = Encoder.load(bundle, "cpu", threads).read(choose).scores
-            profile = make_profile(bundle.manifest, events, np.exp(scores))
-            bundle = Bundle.seal(bundle.folder, replace(bundle.manifest, profile=profile))
+            events = [draft.schema.event({"text": text}) for text in choose]
+            scores = draft.encoder(spec, spec.cpu_graph).read(choose).scores
+            bundle = draft.seal(spec, profile=make_profile(bundle.manifest, events, np.exp(scores)))
     log.info("Wrote bundle %s to %s.", bundle.manifest.id, out)
 
 
-def _speed_up(bundle: Bundle, network: Network, texts: Sequence[str], threads: int) -> Bundle:
+def _speed_up(spec: EncoderSpec, draft: Draft, network: Network, texts: Sequence[str]) -> EncoderSpec:
     """Switches to int8, and to the boldest exits with which the sample's labels still agree with fp32's."""
-    spec, spans = replace(bundle.manifest.encoder, cpu_graph="int8"), class_spans(bundle.manifest.targets)
-    if texts:
-        wanted = network.infer(network.tokens(texts))[0][:, -1].argmax(axis=1)
-        logits = Encoder(bundle, "int8", "cpu", threads).logits(texts)
+    if not texts:
+        return replace(spec, cpu_graph="int8")
+    spans, logits = class_spans(draft.targets), draft.encoder(spec, "int8").logits(texts)
+    wanted = network.infer(network.tokens(texts))[0][:, -1].argmax(axis=1)
 
-        def agreement(scores: Floats) -> float:
-            return float(np.mean(scores.argmax(axis=1) == wanted))
+    def agreement(scores: Floats) -> float:
+        return float(np.mean(scores.argmax(axis=1) == wanted))
 
-        if (alone := agreement(logits[:, -1])) < AGREEMENT:
-            log.warning(
-                "int8 agrees with fp32 on only %.1f%% of the sample, so CPUs will run fp32.", 100 * alone
-            )
-            return bundle
-        spec = replace(
-            spec, exits=boldest_exits(logits, spec.exits, spans, lambda s: agreement(s) >= AGREEMENT)
-        )
-        scores, taken = take_exits(logits, spec.exits, spans)
-        log.info(
-            "On %d sample texts, %.1f%% of labels agree with fp32, after %.1f of %d layers on average.",
-            *(
-                len(texts),
-                100 * agreement(scores),
-                np.take(spec.exits.depths, taken).mean(),
-                spec.exits.depths[-1],
-            ),
-        )
-    return Bundle.seal(bundle.folder, replace(bundle.manifest, encoder=spec))
+    if (alone := agreement(logits[:, -1])) < AGREEMENT:
+        log.warning("int8 agrees with fp32 on only %.1f%% of the sample, so CPUs will run fp32.", 100 * alone)
+        return spec
+    exits = boldest_exits(logits, spec.exits, spans, lambda scores: agreement(scores) >= AGREEMENT)
+    scores, taken = take_exits(logits, exits, spans)
+    log.info(
+        "On %d sample texts, %.1f%% of labels agree with fp32, after %.1f of %d layers on average.",
+        *(len(texts), 100 * agreement(scores), np.take(exits.depths, taken).mean(), exits.depths[-1]),
+    )
+    return replace(spec, exits=exits, cpu_graph="int8")

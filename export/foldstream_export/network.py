@@ -4,60 +4,49 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from foldstream.arrays import Floats
 from foldstream.errors import FoldstreamError
-from foldstream.tokens import buckets, pad, tokenise
+from foldstream_export.emoji import add_emoji
 from foldstream_export.families import family_of
+from foldstream_export.learner import AttentionHead, Learner
 
-_INFERENCE_TOKENS = 2048
 transformers.logging.set_verbosity_error()
 
 
-class ExitHead(nn.Module):
-    """Each class attends over the tokens. It starts as mean pooling."""
-
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__()
-        self.project = nn.Linear(width, 2 * classes)
-        nn.init.zeros_(self.project.weight)
-        nn.init.zeros_(self.project.bias)
-
-    def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        classes = self.project.out_features // 2
-        # Flattened, this exports as a Gemm. A fourth MatMul beside Q, K and V would stop attention's fusion.
-        flat = self.project(hidden.reshape(-1, self.project.in_features))
-        projected = flat.reshape(mask.shape[0], -1, 2 * classes).transpose(1, 2)
-        attention = projected[:, :classes].masked_fill(mask[:, None] == 0, -1e4).softmax(dim=-1)
-        # A product and not a sum: ONNX Runtime's reductions add in an order that depends on the batch.
-        return (attention[:, :, None] @ projected[:, classes:, :, None]).reshape(-1, classes)  # type: ignore[no-any-return]
-
-
-class Network(nn.Module):
-    def __init__(self, classifier: Any, tokenizer: Tokenizer, *, exits: bool) -> None:
+class Network(Learner):
+    def __init__(
+        self, classifier: Any, tokenizer: Tokenizer, max_tokens: int, *, exits: bool, aspects: bool = False
+    ) -> None:
+        """With `aspects` the last head attends too, since one token's state cannot answer many labels."""
         super().__init__()
         self.classifier, self.config, self.tokenizer = classifier, classifier.config, tokenizer
-        self.family = family_of(self.config)
-        self.pad_id: int = self.config.pad_token_id or 0
-        layers = self.config.num_hidden_layers
+        config = self.config
+        self.family, self.pad_id = family_of(config), config.pad_token_id or 0
+        self.classes, self.width, layers = config.num_labels, config.hidden_size, config.num_hidden_layers
         self.depths = tuple(range(1, layers + 1)) if exits and self.family else (layers,)
         self.heads = nn.ModuleList(
-            ExitHead(self.config.hidden_size, self.config.num_labels) for _ in self.depths[:-1]
+            AttentionHead(self.width, self.classes) for _ in (self.depths if aspects else self.depths[:-1])
         )
+        # RoBERTa and its kin spend two positions on padding.
+        spent = 2 * hasattr(classifier.base_model.embeddings, "padding_idx")
+        self.window = min(max_tokens, config.max_position_embeddings - spent)
+        tokenizer.enable_truncation(max_tokens)
+        # Word embeddings are half of a small encoder's weights, and gain nothing from a few thousand texts.
+        classifier.get_input_embeddings().requires_grad_(False)
 
     @classmethod
-    def pretrained(cls, name: str, classes: int, max_tokens: int, *, exits: bool) -> "Network":
-        classifier, _, tokenizer = _load(name, max_tokens, num_labels=classes, ignore_mismatched_sizes=True)
-        return cls(classifier, tokenizer, exits=exits)
+    def pretrained(cls, name: str, classes: int, max_tokens: int, *, exits: bool, aspects: bool) -> "Network":
+        classifier, _, tokenizer = _load(name, num_labels=classes, ignore_mismatched_sizes=True)
+        add_emoji(classifier, tokenizer)
+        return cls(classifier, tokenizer, max_tokens, exits=exits, aspects=aspects)
 
     @classmethod
     def fine_tuned(cls, name: str, max_tokens: int, *, exits: bool) -> "Network":
-        classifier, missing, tokenizer = _load(name, max_tokens)
+        classifier, missing, tokenizer = _load(name)
         if missing:
             raise FoldstreamError(
                 f"{name} is not a fine-tuned classifier: it lacks {missing[0]}. "
@@ -66,7 +55,10 @@ class Network(nn.Module):
         config = classifier.config
         if config.num_labels < 2 or config.problem_type not in (None, "single_label_classification"):
             raise FoldstreamError(f"{name} does not choose one class of several, so it cannot be imported.")
-        return cls(classifier, tokenizer, exits=exits)
+        return cls(classifier, tokenizer, max_tokens, exits=exits)
+
+    def pretrained_weights(self) -> set[nn.Parameter]:
+        return set(self.classifier.base_model.parameters())
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
         """`logits` and the first token's `embedding`, by text and exit."""
@@ -76,7 +68,7 @@ class Network(nn.Module):
         hidden = [result.hidden_states[depth] for depth in self.depths]
         logits = [head(states, attention_mask) for head, states in zip(self.heads, hidden, strict=False)]
         return {
-            "logits": torch.stack([*logits, result.logits], dim=1),
+            "logits": torch.stack([*logits, result.logits][: len(self.depths)], dim=1),
             "embedding": torch.stack([states[:, 0] for states in hidden], dim=1),
         }
 
@@ -85,30 +77,13 @@ class Network(nn.Module):
         self.config.id2label = dict(enumerate(classes))
         self.config.label2id = {name: number for number, name in enumerate(classes)}
         self.classifier.save_pretrained(folder)
-        limit = self.tokenizer.truncation["max_length"]
-        transformers.AutoTokenizer.from_pretrained(base, model_max_length=limit).save_pretrained(folder)
-
-    def tokens(self, texts: Sequence[str]) -> list[list[int]]:
-        return tokenise(self.tokenizer, texts)[0]
-
-    def batch(self, tokens: Sequence[list[int]]) -> list[Tensor]:
-        """Padded ids and their mask, on this network's device."""
-        return [torch.from_numpy(array).to(self.classifier.device) for array in pad(tokens, self.pad_id)]
-
-    @torch.inference_mode()
-    def infer(self, tokens: Sequence[list[int]]) -> tuple[Floats, Floats]:
-        """Logits and embeddings, by text and exit."""
-        self.eval()
-        logits = np.empty((len(tokens), len(self.depths), self.config.num_labels), np.float32)
-        embedding = np.empty((len(tokens), len(self.depths), self.config.hidden_size), np.float16)
-        for bucket in buckets([len(ids) for ids in tokens], _INFERENCE_TOKENS, padded=True):
-            result = self(*self.batch([tokens[position] for position in bucket]))
-            logits[bucket] = result["logits"].float().cpu().numpy()
-            embedding[bucket] = result["embedding"].float().cpu().numpy()
-        return logits, embedding
+        wrapper = transformers.AutoTokenizer.from_pretrained(base, model_max_length=self.window)
+        added = sorted(self.tokenizer.get_added_tokens_decoder().items())
+        wrapper.add_tokens([token for _, token in added if not token.special])
+        wrapper.save_pretrained(folder)
 
 
-def _load(name: str, max_tokens: int, **options: Any) -> tuple[Any, list[str], Tokenizer]:
+def _load(name: str, **options: Any) -> tuple[Any, list[str], Tokenizer]:
     try:
         wrapper = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         classifier, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
@@ -125,7 +100,4 @@ def _load(name: str, max_tokens: int, **options: Any) -> tuple[Any, list[str], T
         raise FoldstreamError(f"{name} is not a BERT-family encoder with a fast tokenizer.")
     tokenizer = wrapper.backend_tokenizer
     tokenizer.no_padding()
-    # RoBERTa and its kin spend two positions on padding.
-    positions = config.max_position_embeddings - 2 * hasattr(classifier.base_model.embeddings, "padding_idx")
-    tokenizer.enable_truncation(min(max_tokens, positions))
     return classifier, loading["missing_keys"], tokenizer

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from msgspec.structs import replace
 
-from foldstream.bundle import Manifest
 from foldstream.features import Features, Featuriser
+from foldstream.manifest import Manifest
 from foldstream.readings import Reading
 from foldstream.schema import Event
 
@@ -17,8 +16,8 @@ def replay(manifest: Manifest, events: Sequence[Event], reading: Reading) -> Fea
     """Half-way, some users' score tracks restart, as all do when a retrained bundle takes over."""
     featurise, middle = Featuriser(manifest), len(events) // 2
     first, rows = featurise(events[:middle], reading.take(slice(middle)), {})
-    other = Featuriser(replace(manifest, encoder=replace(manifest.encoder, id="another"))).layout
+    other = Featuriser(replace(manifest, models=(replace(manifest.models[0], id="another"),))).layout
     users = list(rows)[_RESTARTED_USERS]
     rows.update(zip(users, other.encode(other.decode([rows[user] for user in users])), strict=True))
     second, _ = featurise(events[middle:], reading.take(slice(middle, None)), rows)
-    return Features._make(map(np.concatenate, zip(first, second, strict=True)))
+    return Features.join([first, second])

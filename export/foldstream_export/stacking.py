@@ -1,6 +1,6 @@
 """Fits a target's stacker, keeping each group of features only where it does no harm."""
 
-import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,14 +11,13 @@ import numpy as np
 from foldstream.arrays import Floats, Ints
 from foldstream.exits import log_softmax
 from foldstream.features import Features
+from foldstream.quality import user_numbers
 from foldstream.stacker import stacker_inputs
-from foldstream_export.calibration import log_loss
+from foldstream_export.kinds import Job
 from foldstream_export.splits import Splits
 
-log = logging.getLogger(__name__)
 EMBEDDING_COLUMNS = 16
 _DEPTHS = (2, 4, 6)
-_LATER_SHARE = 0.25
 _MOST_TREES = 400
 
 
@@ -26,8 +25,8 @@ class Trial(NamedTuple):
     columns: list[int]
     depth: int
     trees: int
-    loss: float
-    """On the latest out-of-fold rows and the rows that make choices."""
+    losses: Floats
+    """By user, on the latest out-of-fold rows and the rows that make choices."""
     served_loss: float
     """On the latter alone. Only those went through the served encoder."""
 
@@ -39,36 +38,67 @@ class StackerSearch:
     scores: Floats
     """The text model's log-probabilities for this target."""
     labels: Ints
+    users: Ints
     splits: Splits
     seed: int
     threads: int
 
-    def __post_init__(self) -> None:
-        self._fit, self._choose = (
-            rows[self.labels[rows] >= 0] for rows in (self.splits.fit, self.splits.choose)
+    @classmethod
+    def of(cls, job: Job, features: Features, names: Sequence[str], target: int) -> "StackerSearch":
+        scores, labels = features.scores[:, job.corpus.spans[target]], job.corpus.labels[:, target]
+        return cls(
+            features,
+            names,
+            scores,
+            labels,
+            user_numbers(job.corpus.events),
+            job.splits,
+            job.recipe.seed,
+            job.threads,
         )
+
+    def __post_init__(self) -> None:
+        parts = (self.splits.fit, self.splits.earlier, self.splits.later, self.splits.choose)
+        self._fit, self._earlier, later, self._choose = (rows[self.labels[rows] >= 0] for rows in parts)
         # Judged on later rows than were fitted, so that a feature which only tells the date shows up.
-        self._earlier, later = np.split(self._fit, [int(len(self._fit) * (1 - _LATER_SHARE))])
         self._later = np.concatenate([later, self._choose])
 
     def run(self) -> tuple[catboost.CatBoost, list[str]] | None:
         """The stacker and its features, or None where the text model does best alone."""
-        if len(set(self.labels[self._earlier])) < self.scores.shape[1]:
+        if not self.possible:
             return None
-        embedding, user = (self._columns(prefix) for prefix in ("embedding:", "user:"))
-        own = [column for column in range(len(self.names)) if column not in {*embedding, *user}]
-        best = Trial([], 0, 0, self._loss(None, [], self._later), self._loss(None, [], self._choose))
+        own, user = self.groups()
+        embedding = self._columns("user:mean:embedding:") or self._columns("embedding:")
+        best = self._judge(None, [], 0)
         best = _better(best, self._try(own, _DEPTHS[1]))
         if user:
             best = _better(best, self._try(own + user, _DEPTHS[1]))
-        base = best.columns or own
-        best = _better(best, self._try(base + self._important(base, embedding), _DEPTHS[1]))
+        if embedding:
+            base = best.columns or own
+            best = _better(best, self._try(base + self._important(base, embedding), _DEPTHS[1]))
         if not best.columns:
             return None
         for depth in _DEPTHS[::2]:
             best = _better(best, self._try(best.columns, depth))
         model = self._model(best.depth, best.trees).fit(self._pool(self._fit, best.columns))
         return model, [self.names[column] for column in best.columns]
+
+    @property
+    def possible(self) -> bool:
+        return len(set(self.labels[self._earlier])) == self.scores.shape[1] and len(self._later) > 0
+
+    def groups(self) -> tuple[list[int], list[int]]:
+        """The event's own columns and its user's, both without embeddings."""
+        plain = [at for at, name in enumerate(self.names) if not re.match(r"(user:\w+:)?embedding:", name)]
+        user = set(self._columns("user:"))
+        return [at for at in plain if at not in user], [at for at in plain if at in user]
+
+    def scores_with(self, columns: list[int], rows: Ints) -> Floats:
+        """What a stacker over these columns would say, whether or not it would be kept."""
+        trial = self._try(columns, _DEPTHS[1])
+        return self._scores(
+            self._model(trial.depth, trial.trees).fit(self._pool(self._fit, columns)), columns, rows
+        )
 
     def _columns(self, prefix: str) -> list[int]:
         return [column for column, name in enumerate(self.names) if name.startswith(prefix)]
@@ -81,8 +111,14 @@ class StackerSearch:
     def _try(self, columns: list[int], depth: int) -> Trial:
         model = self._model(depth, _MOST_TREES, early_stopping_rounds=40)
         model.fit(self._pool(self._earlier, columns), eval_set=self._pool(self._later, columns))
-        losses = (self._loss(model, columns, rows) for rows in (self._later, self._choose))
-        return Trial(columns, depth, model.tree_count_, *losses)
+        return self._judge(model, columns, depth)
+
+    def _judge(self, model: catboost.CatBoost | None, columns: list[int], depth: int) -> Trial:
+        rows = self._later
+        losses = -self._scores(model, columns, rows)[np.arange(len(rows)), self.labels[rows]]
+        by_user = np.bincount(np.unique_inverse(self.users[rows]).inverse_indices, losses).astype(float)
+        served = float(losses[len(rows) - len(self._choose) :].sum())
+        return Trial(columns, depth, 0 if model is None else model.tree_count_, by_user, served)
 
     def _model(self, depth: int, trees: int, **options: float) -> catboost.CatBoost:
         return catboost.CatBoost(
@@ -105,19 +141,21 @@ class StackerSearch:
         )
 
     def _inputs(self, rows: Ints, columns: list[int]) -> catboost.FeaturesData:
-        return stacker_inputs(Features._make(array[rows] for array in self.features), columns)
+        return stacker_inputs(self.features.take(rows), columns)
 
     def _pool(self, rows: Ints, columns: list[int]) -> catboost.Pool:
         # Boosting from the text model's scores: trees learn only its mistakes, and no trees is no harm.
         return catboost.Pool(self._inputs(rows, columns), self.labels[rows], baseline=self.scores[rows])
 
-    def _loss(self, model: catboost.CatBoost | None, columns: list[int], rows: Ints) -> float:
-        scores, spans = self.scores[rows], [slice(0, self.scores.shape[1])]
+    def _scores(self, model: catboost.CatBoost | None, columns: list[int], rows: Ints) -> Floats:
+        scores = self.scores[rows]
         if model is not None and len(rows):
             scores = scores + model.predict(self._inputs(rows, columns), prediction_type="RawFormulaVal")
-        return log_loss(self.labels[rows, None], log_softmax(scores, spans), spans)
+        return log_softmax(scores, [slice(None)])
 
 
 def _better(best: Trial, trial: Trial) -> Trial:
-    log.debug("%d features, depth %d, %d trees: %.4f, %.4f", len(trial.columns), *trial[1:])
-    return trial if trial.loss < best.loss and trial.served_loss <= best.served_loss else best
+    """A gain must pass its standard error: the number of trees was chosen on these very rows."""
+    gains = best.losses - trial.losses
+    clear = gains.mean() > gains.std() / np.sqrt(len(gains))
+    return trial if clear and trial.served_loss <= best.served_loss else best

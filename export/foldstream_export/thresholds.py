@@ -6,8 +6,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from foldstream.arrays import Floats
-from foldstream.bundle import Exits
 from foldstream.exits import NEVER, confidence, exit_scores, take_exits
+from foldstream.manifest import Exits
 
 # What one wrong answer is worth, in passes through the whole encoder. From cautious to bold.
 _PRICES = np.geomspace(2000, 2, 50)

@@ -4,68 +4,14 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from foldstream.errors import FoldstreamError
-from foldstream.schema import Schema, Target
+from foldstream.manifest import FORMAT, Manifest
 
-FORMAT = 1
 MANIFEST = "manifest.json"
-TOKENIZER = "tokenizer.json"
-GraphName = Literal["int8", "fp32", "fp16"]
-
-
-class Graph(msgspec.Struct, frozen=True):
-    stages: tuple[str, ...]
-    """ONNX files, run one after another."""
-    expected: list[list[list[float]]]
-    """Probabilities for each probe text, exit and class."""
-
-
-class Exits(msgspec.Struct, frozen=True):
-    depths: tuple[int, ...]
-    """Layers run before each head. The last head is the classifier's own."""
-    temperatures: tuple[float, ...]
-    thresholds: tuple[float, ...] = ()
-    """One per head, or none. A text leaves at the first head that is that confident about every target."""
-
-
-class EncoderSpec(msgspec.Struct, frozen=True):
-    id: str
-    """Changes with the weights, and so tells whose scores a user's row holds."""
-    base: str
-    pad_id: int
-    exits: Exits
-    probes: tuple[str, ...]
-    graphs: dict[GraphName, Graph]
-    cpu_graph: GraphName
-    embedding_columns: tuple[int, ...] = ()
-
-
-class StackerSpec(msgspec.Struct, frozen=True):
-    file: str
-    features: tuple[str, ...]
-
-
-class Distribution(msgspec.Struct, frozen=True):
-    edges: list[float]
-    shares: list[float]
-    """Of values up to each edge, above the last, and missing."""
-
-
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
-    id: str = ""
-    schema: Schema
-    targets: tuple[Target, ...]
-    encoder: EncoderSpec
-    stackers: dict[str, StackerSpec] = {}
-    """By target. A target without one is answered by the text model alone."""
-    profile: dict[str, Distribution] = {}
-    """Of the training data, to measure drift against."""
-    checksums: dict[str, str] = {}
 
 
 class _Version(msgspec.Struct):
@@ -101,8 +47,8 @@ class Bundle:
     @classmethod
     def seal(cls, folder: Path, manifest: Manifest) -> "Bundle":
         """Writes the manifest, with checksums of the files that it names and an id made from all of it."""
-        names = [TOKENIZER, *(stacker.file for stacker in manifest.stackers.values())]
-        names += [stage for graph in manifest.encoder.graphs.values() for stage in graph.stages]
+        names = [name for model in manifest.models for name in model.files]
+        names += [stacker.file for stacker in manifest.stackers.values()]
         manifest = msgspec.structs.replace(manifest, checksums={n: checksum(folder / n) for n in names})
         manifest = msgspec.structs.replace(manifest, id=_digest(msgspec.to_builtins(manifest)))
         (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))

@@ -12,6 +12,7 @@ from foldstream.arrays import Ints
 from foldstream.dates import to_iso
 from foldstream.errors import BadEvent, FoldstreamError, NoText
 from foldstream.files import UTF_8, read_records
+from foldstream.manifest import Level
 from foldstream.schema import Event, Record, Schema, Target, read_field
 from foldstream.values import as_class
 
@@ -88,7 +89,7 @@ class Dataset:
                 raise FoldstreamError(self.problem(position, error)) from None
         return names
 
-    def labels(self, targets: Sequence[Target]) -> Ints:
+    def labels(self, targets: Sequence[Target], level: Level = "post") -> Ints:
         """Class numbers, one column per target. An empty cell is UNKNOWN."""
         labels = np.full((len(self.events), len(targets)), UNKNOWN)
         for column, target in enumerate(targets):
@@ -100,4 +101,18 @@ class Dataset:
                     reason = f"{target.name!r} is {name!r}, but the classes are {', '.join(target.classes)}"
                     raise FoldstreamError(self.problem(self.positions[row], reason))
                 labels[row, column] = numbers[name.casefold()]
+            if level == "user":
+                self._spread_over_users(labels[:, column], target)
         return labels
+
+    def _spread_over_users(self, labels: Ints, target: Target) -> None:
+        """A label on any of a user's rows holds for all of them."""
+        known: dict[str | int, int] = {}
+        for row in np.flatnonzero(labels != UNKNOWN).tolist():
+            if (first := known.setdefault(self.events[row].user or row, labels[row])) != labels[row]:
+                reason = (
+                    f"{target.name!r} is {target.classes[labels[row]]!r}, but {target.classes[first]!r} in "
+                    "another of this user's rows. With --level user, a user has one label"
+                )
+                raise FoldstreamError(self.problem(self.positions[row], reason))
+        labels[:] = [known.get(event.user or row, UNKNOWN) for row, event in enumerate(self.events)]

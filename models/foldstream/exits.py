@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from foldstream.arrays import Flags, Floats, Ints
-from foldstream.bundle import Exits
+from foldstream.manifest import Exits
 
 NEVER = 2.0
 

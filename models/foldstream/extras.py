@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from foldstream.errors import FoldstreamError
 
 _MODULES = {
-    "train": ("torch", "transformers", "optimum", "onnx", "sklearn"),
+    "train": ("torch", "transformers", "optimum", "onnx", "sklearn", "jinja2"),
     "registry": ("confluent_kafka", "fastavro", "httpx"),
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from foldstream.arrays import Floats
-from foldstream.bundle import Distribution, Manifest
+from foldstream.manifest import Distribution, Manifest
 from foldstream.schema import Event, class_spans
 from foldstream.text_statistics import STATISTICS, text_statistics
 

@@ -11,13 +11,21 @@ from foldstream.arrays import Flags, Floats, Ints
 class Reading(NamedTuple):
     scores: Floats
     """Log-probabilities, all targets' classes side by side."""
-    embedding: Floats
+    extras: Floats
+    """Further inputs for the stacker: embedding columns, then each model's scores if there are several."""
     depth: Ints
     """Layers run."""
     cut: Flags
 
     def take(self, rows: slice | Ints) -> "Reading":
-        return Reading(self.scores[rows], self.embedding[rows], self.depth[rows], self.cut[rows])
+        return Reading(self.scores[rows], self.extras[rows], self.depth[rows], self.cut[rows])
+
+    @classmethod
+    def plain(cls, scores: Floats) -> "Reading":
+        """From a model without layers or an embedding."""
+        count = len(scores)
+        extras = np.empty((count, 0), np.float32)
+        return cls(scores.astype(np.float32), extras, np.zeros(count, np.int32), np.zeros(count, bool))
 
     @classmethod
     def join(cls, parts: Sequence["Reading"]) -> "Reading":
@@ -25,4 +33,8 @@ class Reading(NamedTuple):
 
 
 class TextModel(Protocol):
+    @property
+    def info(self) -> dict[str, str]:
+        """The `graph` that runs, and its `device`."""
+
     def read(self, texts: Sequence[str]) -> Reading: ...

@@ -2,11 +2,13 @@
 
 A row is a fixed head and a list of tracks. A track follows one quantity (a count, a mean and a recent
 mean) and carries a tag made from that quantity's name. A bundle finds its own tracks by tag, so it takes
-over those that an earlier bundle kept, and starts the others afresh.
+over those that an earlier bundle kept, and starts the others afresh. Where a bundle joins a user's recent
+posts, they follow the tracks.
 """
 
+import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +19,12 @@ from foldstream.errors import FoldstreamError
 VERSION = 1
 RECENT_IDS = 16
 Table = NDArray[np.void]
+Rows = Mapping[str, bytes | None]
 
 _HEAD = np.dtype(
     [
-        ("version", "<u4"),
+        ("version", "<u2"),
+        ("tracks", "<u2"),
         ("activity", "<f4"),
         ("count", "<u8"),
         ("time", "<f8"),
@@ -29,6 +33,7 @@ _HEAD = np.dtype(
     ]
 )
 _TRACK_BYTES = 16
+_PREFIX = struct.Struct("<HH")
 
 
 def _dtype(tracks: int) -> np.dtype[np.void]:
@@ -43,7 +48,7 @@ class Layout:
         self._tags = np.array([zlib.crc32(name.encode()) for name in tracks], np.uint32)
         self._dtype = _dtype(len(tracks))
         empty = np.zeros(1, self._dtype)
-        empty["version"], empty["tags"] = VERSION, self._tags
+        empty["version"], empty["tracks"], empty["tags"] = VERSION, len(tracks), self._tags
         restart(empty, np.ones(1, bool))
         self._empty = empty.tobytes()
 
@@ -51,7 +56,8 @@ class Layout:
         size, empty = len(self._empty), self._empty
         fitting = [empty if row is None else row if len(row) == size else self._adopt(row) for row in rows]
         table = np.frombuffer(bytearray().join(fitting), self._dtype)
-        foreign = (table["version"] != VERSION) | (table["tags"] != self._tags).any(axis=1)
+        foreign = (table["version"] != VERSION) | (table["tracks"] != len(self._tags))
+        foreign |= (table["tags"] != self._tags).any(axis=1)
         for position in np.flatnonzero(foreign):
             table[position] = np.frombuffer(self._adopt(fitting[position]), self._dtype)[0]
         return table
@@ -60,19 +66,24 @@ class Layout:
         return table.view(f"V{table.itemsize}").tolist()  # type: ignore[no-any-return]
 
     def _adopt(self, row: bytes) -> bytes:
-        version = int.from_bytes(row[:4], "little")
-        tracks, rest = divmod(len(row) - _HEAD.itemsize, _TRACK_BYTES)
-        if version != VERSION or tracks < 0 or rest:
-            raise FoldstreamError(
-                f"A user's row has format {version} and {len(row)} bytes, and this release reads format "
-                f"{VERSION}. Upgrade foldstream, or start a new --group."
-            )
-        old = np.frombuffer(row, "<u4", offset=_HEAD.itemsize).reshape(4, tracks)
+        old = np.frombuffer(split_posts(row)[0], "<u4", offset=_HEAD.itemsize).reshape(4, -1)
         new = np.zeros((4, len(self._tags)), "<u4")
         new[0] = self._tags
         ours, theirs = np.nonzero(self._tags[:, None] == old[0])
         new[:, ours] = old[:, theirs]
-        return row[: _HEAD.itemsize] + new.tobytes()
+        return self._empty[: _PREFIX.size] + row[_PREFIX.size : _HEAD.itemsize] + new.tobytes()
+
+
+def split_posts(row: bytes) -> tuple[bytes, bytes]:
+    """The head and tracks, and what follows them."""
+    version, tracks = _PREFIX.unpack_from(row.ljust(_PREFIX.size))
+    end = _HEAD.itemsize + tracks * _TRACK_BYTES
+    if version != VERSION or len(row) < end:
+        raise FoldstreamError(
+            f"A user's row has format {version} and {len(row)} bytes, and this release reads format "
+            f"{VERSION}. Upgrade foldstream, or start a new --group."
+        )
+    return row[:end], row[end:]
 
 
 def restart(table: Table, chosen: Flags) -> None:

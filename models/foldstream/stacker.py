@@ -23,5 +23,12 @@ class Stacker:
 
     def correction(self, features: Features) -> Floats:
         """To be added to the log-probabilities: the trees were boosted from those, not from zero."""
-        inputs = catboost.Pool(stacker_inputs(features, self._columns), thread_count=1)
+        inputs = self._pool(features)
         return np.asarray(self._model.predict(inputs, prediction_type="RawFormulaVal", thread_count=1))
+
+    def contributions(self, features: Features) -> Floats:
+        """SHAP values by event, class and input. The categories are the last inputs."""
+        return np.asarray(self._model.get_feature_importance(self._pool(features), "ShapValues"))[..., :-1]
+
+    def _pool(self, features: Features) -> catboost.Pool:
+        return catboost.Pool(stacker_inputs(features, self._columns), thread_count=1)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from foldstream.arrays import Floats
 
 STATISTICS = ("words", "length", "hashtags", "mentions", "links", "emoji", "capitals")
+EMOJI_RANGES = (range(0x2600, 0x27C0), range(0x1F1E6, 0x1FB00))
 _SPACE, _WORD, _CAPITAL, _EMOJI = 1, 2, 4, 8
 _CODE_POINTS = 0x20000
 
@@ -18,8 +19,8 @@ def _kinds() -> NDArray[np.uint8]:
     characters = np.arange(_CODE_POINTS + 1, dtype=np.uint32).view("U1")
     kinds = _SPACE * np.strings.isspace(characters) + _CAPITAL * np.strings.isupper(characters)
     kinds += _WORD * (np.strings.isalnum(characters) | (characters == "_"))
-    kinds[0x2600:0x27C0] |= _EMOJI
-    kinds[0x1F1E6:0x1FB00] |= _EMOJI
+    for codes in EMOJI_RANGES:
+        kinds[codes.start : codes.stop] |= _EMOJI
     return np.asarray(kinds, dtype=np.uint8)
 
 

@@ -55,8 +55,7 @@ def serve(
     from foldstream_stream.worker import Worker
 
     def model_of(classifier: Classifier) -> Model:
-        encoder = classifier.encoder
-        return Model(encoder, classifier.scorer, {"graph": encoder.graph, "device": encoder.device})
+        return Model(classifier.encoder, classifier.scorer)
 
     try:
         first_signature, first = signature(bundle), options.load(bundle.resolve())

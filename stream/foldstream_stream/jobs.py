@@ -6,6 +6,9 @@ from typing import Any, Protocol
 
 from foldstream.aggregates import DAY, Expiry
 from foldstream.errors import FoldstreamError
+from foldstream.joining import Joiner, without_old_posts
+from foldstream.rows import Rows, last_active
+from foldstream.scorer import Scorer
 from foldstream_stream.codec import Codec
 from foldstream_stream.metrics import STAGE_SECONDS
 from foldstream_stream.observer import Scored
@@ -69,17 +72,14 @@ class Scoring:
         if self._check_keys:
             for part in parts:
                 _check_keys(part)
-        if texts := [event.text for part in parts for event in part.events]:
-            with STAGE_SECONDS.labels("encode").time():
-                reading, start = model.text.read(texts), 0
-            for part in parts:
-                part.reading = reading.take(slice(start, start := start + len(part.events)))
+        if not model.manifest.joining:
+            _read(parts, [event.text for part in parts for event in part.events])
         return parts
 
     def finish(self, parsed: Parsed, table: TablePartition | None, outbox: Outbox) -> None:
         scorer = parsed.model.scorer
         expiry = Expiry(self._expire_days * DAY, time.time() + DAY) if self._expire_days else None
-        rows = table.get({event.user for event in parsed.events if event.user}) if table else {}
+        rows = table.rows_of(parsed.events) if table else {}
         for run, erasure in parsed.runs():
             if parsed.reading and (events := parsed.events[run]):
                 reading = parsed.reading.take(run)
@@ -91,10 +91,10 @@ class Scoring:
             if erasure and table:
                 rows[erasure[0]] = outbox.rows[erasure[0]] = None
                 outbox.outcomes["erasure"] += 1
-        if table and expiry:
-            times = [event.time for event in parsed.events]
-            for user in table.idle_users(times, scorer.featurise.layout, expiry):
-                outbox.rows.setdefault(user, None)
+        if table and (expiry or scorer.manifest.joining):
+            clock, swept = table.sweep([event.time for event in parsed.events])
+            for user, row in _aged(swept, clock, scorer, expiry).items():
+                outbox.rows.setdefault(user, row)
 
     def _publish(self, predictions: list[dict[str, Any]], records: Sequence[Inbound], outbox: Outbox) -> None:
         encode, name, count = self._codec.encode, self._topics.output.name, self._topics.output.partitions
@@ -105,6 +105,38 @@ class Scoring:
             outbox.records[name, spread % count].append((key, encode(prediction), record.headers))
         outbox.outcomes["prediction"] += len(records)
         outbox.timestamps += [record.timestamp for record in records]
+
+
+def _aged(rows: dict[str, bytes], clock: float, scorer: Scorer, expiry: Expiry | None) -> Rows:
+    """The rows that time has changed: old posts leave them, and idle ones are deleted."""
+    changed: dict[str, bytes | None] = {}
+    if joining := scorer.manifest.joining:
+        trimmed = ((user, without_old_posts(row, clock, joining)) for user, row in rows.items())
+        changed |= {user: row for user, row in trimmed if row != rows[user]}
+    if expiry:
+        idle = clock - last_active(scorer.featurise.layout.decode([*rows.values()])) > expiry.idle
+        changed |= {user: None for user, expired in zip(rows, idle, strict=True) if expired}
+    return changed
+
+
+def read_joined(parts: Sequence[Parsed], tables: Sequence[Rows]) -> None:
+    """The rest of `Scoring.prepare` for a bundle that joins posts, given each part's users' rows."""
+    texts = []
+    for part, rows in zip(parts, tables, strict=True):
+        joiner = Joiner(rows, part.model.manifest.joining)
+        for run, erasure in part.runs():
+            texts += joiner.texts(part.events[run])
+            if erasure:
+                joiner.forget(erasure[0])
+    _read(parts, texts)
+
+
+def _read(parts: Sequence[Parsed], texts: Sequence[str]) -> None:
+    if texts:
+        with STAGE_SECONDS.labels("encode").time():
+            reading, start = parts[0].model.text.read(texts), 0
+        for part in parts:
+            part.reading = reading.take(slice(start, start := start + len(part.events)))
 
 
 def _check_keys(parsed: Parsed) -> None:

@@ -71,10 +71,13 @@ class Lane:
             self.table.apply(changes, ends[self.table.changelog])
         self.committed = offset
 
+    async def idle(self) -> None:
+        if self._committing:
+            await asyncio.shield(self._committing)
+
     async def close(self) -> None:
         self.closed = True
-        if self._committing:
-            await self._committing
+        await self.idle()
         await self.transactions.close()
         if self.table:
             self.table.store.close()

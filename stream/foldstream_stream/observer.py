@@ -11,8 +11,8 @@ from aiokafka.errors import KafkaError
 from msgspec.structs import replace
 
 from foldstream.arrays import Floats
-from foldstream.bundle import Manifest
 from foldstream.errors import BadEvent, FoldstreamError
+from foldstream.manifest import Manifest
 from foldstream.profile import drift
 from foldstream.quality import confusion, macro_f1
 from foldstream.readings import Reading
@@ -54,9 +54,8 @@ class Observer:
         self._events.extend(replace(event, text=event.text[:_SAMPLED_CHARACTERS]) for event in events[::step])
         self._probabilities.extend(probabilities[::step].copy())
         if self._expects_labels:
-            classes = [
-                probabilities[:, span].argmax(axis=1).tolist() for span in class_spans(manifest.targets)
-            ]
+            weighted = manifest.weighted(probabilities)
+            classes = [weighted[:, span].argmax(axis=1).tolist() for span in class_spans(manifest.targets)]
             self._predicted.update(
                 zip((event.id for event in events), zip(*classes, strict=True), strict=True)
             )

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from foldstream.bundle import Manifest
 from foldstream.errors import BadEvent
+from foldstream.manifest import Manifest
 from foldstream.readings import Reading
 from foldstream.schema import Event
 from foldstream_stream.codec import Codec

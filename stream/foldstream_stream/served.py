@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from foldstream.bundle import Manifest
 from foldstream.errors import FoldstreamError
+from foldstream.manifest import Manifest
 from foldstream.readings import TextModel
 from foldstream.scorer import Scorer
 from foldstream_stream import metrics
@@ -22,7 +22,6 @@ class Model:
 
     text: TextModel
     scorer: Scorer
-    info: dict[str, str] = field(default_factory=dict)
 
     @property
     def manifest(self) -> Manifest:
@@ -58,7 +57,7 @@ class Served:
 
     def _use(self, model: Model) -> None:
         self.model = model
-        metrics.BUNDLE.info({"id": model.manifest.id, **model.info})
+        metrics.BUNDLE.info({"id": model.manifest.id, **model.text.info})
         metrics.BUNDLE_REJECTED.set(0)
 
 

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from foldstream_stream import metrics
-from foldstream_stream.jobs import Job
+from foldstream_stream.jobs import Job, Scoring, read_joined
 from foldstream_stream.lanes import Lane, Part
+from foldstream_stream.parsing import Parsed
 from foldstream_stream.watchdog import Watchdog, fail
 
 # A batch is sized to take about this long, which bounds a shutdown and the work lost to a rebalance.
@@ -75,6 +76,8 @@ class Stage:
         started, count = time.monotonic(), sum(len(part.records) for part in batch)
         records = [part.records for part in batch]
         prepared = await asyncio.get_running_loop().run_in_executor(self._executor, self.job.prepare, records)
+        if self.job.name == Scoring.name and any(parsed.model.manifest.joining for parsed in prepared):
+            await self._read_joined([part.lane for part in batch], prepared)
         for part, parsed in zip(batch, prepared, strict=True):
             part.lane.submit(part, parsed)
         metrics.BATCH_SIZE.labels(self.job.name).observe(count)
@@ -82,3 +85,13 @@ class Stage:
         if count >= self.limit or seconds > _BATCH_SECONDS:
             fitting = int(count * _BATCH_SECONDS / seconds)
             self.limit = max(_SMALLEST_LIMIT, min(fitting, 4 * self.limit, _LARGEST_LIMIT))
+
+    async def _read_joined(self, lanes: Sequence[Lane], prepared: Sequence[Parsed]) -> None:
+        """These texts come partly from the rows, so the batches before must have been committed."""
+        for lane in lanes:
+            await lane.idle()
+        rows = [
+            lane.table.rows_of(parsed.events) if lane.table and not lane.closed else {}
+            for lane, parsed in zip(lanes, prepared, strict=True)
+        ]
+        await asyncio.get_running_loop().run_in_executor(self._executor, read_joined, prepared, rows)

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from aiokafka import TopicPartition
 
-from foldstream.aggregates import DAY, Expiry
-from foldstream.rows import Layout, last_active
+from foldstream.schema import Event
 from foldstream_stream import clients
 from foldstream_stream.cluster import Cluster
 from foldstream_stream.lineage import RESERVED
@@ -45,8 +44,8 @@ class TablePartition:
                     self.store.write(rows, position)
                     progress(len(records))
 
-    def get(self, users: Iterable[str]) -> dict[str, bytes | None]:
-        users = list(users)
+    def rows_of(self, events: Iterable[Event]) -> dict[str, bytes | None]:
+        users = list({event.user for event in events if event.user})
         return dict(zip(users, self.store.get([user.encode() for user in users]), strict=True))
 
     def changes(self, rows: Mapping[str, bytes | None]) -> list[Outgoing]:
@@ -56,15 +55,13 @@ class TablePartition:
         """Only after the commit, so that the copy is never ahead of the changelog."""
         self.store.write([(key, row) for key, row, _ in changes], end)  # type: ignore[misc]
 
-    def idle_users(self, times: Sequence[float], layout: Layout, expiry: Expiry) -> list[str]:
-        """The expired among the next few rows. Successive calls go round the whole partition."""
+    def sweep(self, times: Sequence[float]) -> tuple[float, dict[str, bytes]]:
+        """The partition's event time, and the next few rows. Successive calls go round them all."""
         self._times.extend(times[-_CLOCK_EVENTS:])
         if len(self._times) < _CLOCK_EVENTS or time.monotonic() - self._swept < _SWEEP_SECONDS:
-            return []
+            return 0, {}
         self._swept = time.monotonic()
-        # A median, so that a few absurd timestamps cannot move the partition's clock and empty the table.
-        clock = min(statistics.median(self._times), expiry.horizon - DAY)
         items = self.store.scan(self._cursor, _SWEEP_ROWS)
         self._cursor = items[-1][0] if len(items) == _SWEEP_ROWS else b""
-        idle = clock - last_active(layout.decode([row for _, row in items])) > expiry.idle
-        return [key.decode() for (key, _), expired in zip(items, idle, strict=True) if expired]
+        # A median, so that a few absurd timestamps cannot move the partition's clock and empty the table.
+        return min(statistics.median(self._times), time.time()), {key.decode(): row for key, row in items}

@@ -23,16 +23,20 @@ def build_stages(network: Network, family: Family) -> Iterator[onnx.ModelProto]:
     states = ["batch", "length", width]
     for number, (start, depth) in enumerate(zip((0, *network.depths), network.depths, strict=False)):
         add, last = Builder("stage"), depth == len(layers)
+        attends = number < len(network.heads)
         hidden = "hidden" if start else _embed(add, classifier.base_model.embeddings, family)
         for layer in layers[start:depth]:
-            hidden = _layer(add, hidden, layer, config.num_attention_heads, first_only=layer is layers[-1])
+            hidden = _layer(
+                add, hidden, layer, config.num_attention_heads, first_only=layer is layers[-1] and not attends
+            )
         first = _first_token(add, hidden, "embedding")
         outputs = {"logits": ["batch", 1, config.num_labels], "embedding": ["batch", 1, width]}
-        if last:
+        if attends:
+            logits = _exit_head(add, hidden, network.heads[number].project)
+        else:
             pooled = add(family.activation, _dense(add, first, classifier.get_submodule(family.pool)))
             logits = _dense(add, pooled, classifier.get_submodule(family.classify))
-        else:
-            logits = _exit_head(add, hidden, network.heads[number].project)
+        if not last:
             add("Identity", hidden, name="next_hidden")
             outputs["next_hidden"] = states
         add("Identity", logits, name="logits")

@@ -1,4 +1,4 @@
-"""Writes a network's tokenizer and graphs as a bundle, and checks each graph against torch."""
+"""Writes a network's tokenizer and graphs into a bundle, and checks each graph against torch."""
 
 import logging
 from collections.abc import Sequence
@@ -8,17 +8,19 @@ import numpy as np
 import onnx
 from msgspec.structs import replace
 
-from foldstream.bundle import TOKENIZER, Bundle, EncoderSpec, Exits, Graph, GraphName, Manifest, checksum
-from foldstream.encoder import Encoder
+from foldstream.bundle import checksum
 from foldstream.errors import FoldstreamError
 from foldstream.exits import log_softmax
-from foldstream.schema import Schema, Target, class_spans
-from foldstream.tokens import pad
+from foldstream.manifest import EncoderSpec, Exits, Graph, GraphName
+from foldstream.schema import class_spans
+from foldstream.tokens import pad, split_windows
+from foldstream_export.draft import Draft
 from foldstream_export.graphs.half import fuse_and_halve
 from foldstream_export.graphs.quantise import quantise
-from foldstream_export.graphs.reference import export_reference
+from foldstream_export.graphs.reference import export_reference, export_traced
 from foldstream_export.graphs.smooth import Tensors, smooth
 from foldstream_export.graphs.stages import build_stages
+from foldstream_export.learner import Learner
 from foldstream_export.network import Network
 
 log = logging.getLogger(__name__)
@@ -34,65 +36,64 @@ PROBES = (
     "Not bad, not great: 3 out of 5.",
     "The committee votes on the bill tomorrow at 10am.",
 )
-CHECKED_TEXTS = 64
+_CHECKED_CHARACTERS = 8000
 # The most that a graph's probabilities may differ from torch's, on average.
 _TOLERANCE: dict[GraphName, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 5e-2}
 
 
-def write_bundle(
-    network: Network,
-    folder: Path,
-    base: str,
-    schema: Schema,
-    targets: tuple[Target, ...],
-    texts: Sequence[str],
-    threads: int,
-) -> Bundle:
-    """A bundle that runs fp32 at full depth. `texts` join the probes in the check against torch."""
+def write_encoder(network: Learner, draft: Draft, base: str, texts: Sequence[str]) -> EncoderSpec:
+    """It runs fp32 at full depth. The first few `texts` join the probes in the check against torch."""
     network.to("cpu").eval()
-    network.tokenizer.save(str(folder / TOKENIZER))
-    files = _write_graphs(network, folder)
+    network.tokenizer.save(str(tokenizer := draft.path("tokenizer.json")))
+    files = _write_graphs(network, draft)
     spec = EncoderSpec(
-        id=checksum(folder / files["fp32"][0])[:16],
+        id=checksum(files["fp32"][0])[:16],
         base=Path(base).name if Path(base).exists() else base,
+        tokenizer=tokenizer.name,
         pad_id=network.pad_id,
+        window_tokens=network.window,
+        width=network.width,
         exits=Exits(network.depths, (1.0,) * len(network.depths)),
         probes=PROBES,
-        graphs={name: Graph(stages, []) for name, stages in files.items()},
+        graphs={},
         cpu_graph="fp32",
     )
-    draft = Bundle.seal(folder, Manifest(schema=schema, targets=targets, encoder=spec))
-
-    texts, spans = [*PROBES, *texts], class_spans(targets)
+    enough = np.searchsorted(np.cumsum([len(text) for text in texts]), _CHECKED_CHARACTERS)
+    texts, spans = [*PROBES, *texts[: int(enough) + 1]], class_spans(draft.targets)
     wanted = np.exp(log_softmax(network.infer(network.tokens(texts))[0], spans))
     graphs: dict[GraphName, Graph] = {}
     for name, stages in files.items():
+        graph = Graph(tuple(stage.name for stage in stages), [])
         # The CPU provider runs the fp16 graph too, by casting. A GPU checks it again when it loads it.
-        found = np.exp(log_softmax(Encoder(draft, name, "cpu", threads).logits(texts), spans))
+        logits = draft.encoder(replace(spec, graphs={name: graph}), name).logits(texts)
+        found = np.exp(log_softmax(logits, spans))
         error = np.abs(found - wanted).mean()
         log.info("The %s graph's probabilities are within %.1e of torch's, on average.", name, error)
         if error <= _TOLERANCE[name]:
-            graphs[name] = Graph(stages, found[: len(PROBES)].round(5).tolist())
+            graphs[name] = replace(graph, expected=found[: len(PROBES)].round(5).tolist())
         elif name == "fp32":
             raise FoldstreamError(f"{base} does not export to ONNX faithfully. Choose another encoder.")
         else:
             log.warning("That is too far, so the bundle has no %s graph.", name)
             for stage in stages:
-                (folder / stage).unlink()
-    return Bundle.seal(folder, replace(draft.manifest, encoder=replace(spec, graphs=graphs)))
+                stage.unlink()
+    return replace(spec, graphs=graphs)
 
 
-def _write_graphs(network: Network, folder: Path) -> dict[GraphName, tuple[str, ...]]:
-    export_reference(network, folder / "fp32.onnx")
-    reference = onnx.load(folder / "fp32.onnx")
+def _write_graphs(network: Learner, draft: Draft) -> dict[GraphName, list[Path]]:
+    fp32, fp16, int8 = draft.path("fp32.onnx"), draft.path("fp16.onnx"), []
+    if not isinstance(network, Network):
+        export_traced(network, fp32)
+        return {"fp32": [fp32]}
+    export_reference(network, fp32)
+    reference = onnx.load(fp32)
     stages = build_stages(network, network.family) if network.family else [reference]
-    names, width = [], network.config.hidden_size
-    batches = (pad([ids], network.pad_id) for ids in network.tokens(PROBES))
+    batches = (pad([ids], network.pad_id) for ids in split_windows(network.tokens(PROBES), network.window)[0])
     samples: list[Tensors] = [{"input_ids": ids, "attention_mask": mask} for ids, mask in batches]
     for number, stage in enumerate(stages, 1):
-        names.append(f"int8-{number}.onnx")
-        smoothed, outputs = smooth(stage, width, samples)
+        int8.append(draft.path(f"int8-{number}.onnx"))
+        smoothed, outputs = smooth(stage, network.width, samples)
         samples = [{"hidden": each.get("next_hidden")} for each in outputs]
-        onnx.save(quantise(smoothed, width), folder / names[-1])
-    onnx.save(fuse_and_halve(reference, network.config), folder / "fp16.onnx")
-    return {"fp32": ("fp32.onnx",), "fp16": ("fp16.onnx",), "int8": tuple(names)}
+        onnx.save(quantise(smoothed, network.width), int8[-1])
+    onnx.save(fuse_and_halve(reference, network.config), fp16)
+    return {"fp32": [fp32], "fp16": [fp16], "int8": int8}

@@ -1,0 +1,66 @@
+"""Exports a trained encoder, and spends the quality budget on int8 and early exit."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from foldstream.arrays import Floats, Ints
+from foldstream.exits import exit_scores, log_softmax, take_exits
+from foldstream.manifest import Exits
+from foldstream.quality import mean_macro_f1
+from foldstream.readings import Reading
+from foldstream_export.calibration import calibrate, expected_cost
+from foldstream_export.draft import Draft
+from foldstream_export.folds import OutOfFold
+from foldstream_export.graphs.writer import write_encoder
+from foldstream_export.kinds import Job, Trained
+from foldstream_export.learner import Learner
+from foldstream_export.thresholds import boldest_exits
+
+log = logging.getLogger(__name__)
+# A cost measured on some rows differs on others, so only this share of the budget is spent.
+_SPENT = 0.6
+
+
+def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job, draft: Draft) -> Trained:
+    corpus, fit, choose, spans = job.corpus, job.splits.fit, job.splits.choose, job.corpus.spans
+    texts = corpus.texts(choose)
+    spec = write_encoder(network, draft, base, texts)
+    exact = draft.encoder(spec, "fp32").logits(texts)
+    exits = replace(spec.exits, temperatures=calibrate(exact, corpus.labels[choose], spans))
+    fold_exits = replace(exits, temperatures=calibrate(folds.logits[fit], corpus.labels[fit], spans))
+
+    if "int8" in spec.graphs and job.recipe.quality_budget:
+        rounded = exit_scores(draft.encoder(spec, "int8").logits(texts), exits, spans)
+        cost = expected_cost(exit_scores(exact, exits, spans)[:, -1], rounded[:, -1], spans)
+        log.info("int8 is expected to cost %.2f points of macro-F1.", 100 * cost)
+        if (left := job.recipe.quality_budget / 100 - cost) < 0:
+            log.warning("That is over the quality budget, so CPUs will run fp32.")
+        else:
+            # The rows that make choices are too few to show tenths of a point, so the folds' rows join them.
+            scores = np.concatenate([exit_scores(folds.logits[fit], fold_exits, spans), rounded])
+            labels = corpus.labels[np.concatenate([fit, choose])]
+            exits = replace(exits, thresholds=_thresholds(scores, labels, spec.exits, spans, left))
+            spec = replace(spec, cpu_graph="int8")
+
+    scores, taken = take_exits(folds.logits[fit], replace(fold_exits, thresholds=exits.thresholds), spans)
+    reading = Reading.plain(scores)._replace(
+        extras=folds.embedding[fit, taken].astype(np.float32), depth=np.take(exits.depths, taken)
+    )
+    return Trained(
+        replace(spec, exits=exits, embedding_columns=tuple(range(spec.width))), reading, folds.curves
+    )
+
+
+def _thresholds(
+    scores: Floats, labels: Ints, exits: Exits, spans: Sequence[slice], budget: float
+) -> tuple[float, ...]:
+    deepest = log_softmax(scores[:, -1], spans)
+    floor = mean_macro_f1(labels, deepest, spans) - _SPENT * budget
+
+    def acceptable(taken: Floats) -> bool:
+        return mean_macro_f1(labels, taken, spans) >= floor and expected_cost(deepest, taken, spans) <= budget
+
+    return boldest_exits(scores, exits, spans, acceptable).thresholds

@@ -1,0 +1,61 @@
+"""Fits the few numbers that turn scores into calibrated probabilities, and those into labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import minimize
+
+from foldstream.arrays import Floats, Ints
+from foldstream.exits import log_softmax
+from foldstream.manifest import Mix
+from foldstream.quality import confusion, macro_f1
+
+_LARGEST_WEIGHT = 20
+_TILTS = np.linspace(0, 1.25, 11)
+# Class weights let a label differ from the likeliest class, so they must gain this much macro-F1.
+_WORTHWHILE = 0.01
+
+
+def fit_mix(
+    parts: Sequence[Floats],
+    labels: Ints,
+    spans: Sequence[slice],
+    base: Floats | None = None,
+    gate: Floats | None = None,
+) -> Mix:
+    """Minimises the log-loss of `base + gate * mix(parts)`, with a weight per part and target."""
+    base = np.zeros_like(parts[0]) if base is None else base
+    gate = np.ones((len(labels), 1)) if gate is None else gate
+    weights, biases = np.zeros((len(parts), spans[-1].stop)), np.zeros(spans[-1].stop)
+    for span, truth in zip(spans, labels.T, strict=True):
+        known = truth >= 0
+        stacked = np.array([part[known, span] for part in parts], np.float64)
+        bounds = [(0, _LARGEST_WEIGHT)] * len(parts) + [(None, None)] * stacked.shape[-1]
+        arguments = stacked, np.eye(stacked.shape[-1])[truth[known]], base[known, span], gate[known]
+        fitted = minimize(_loss, np.zeros(len(bounds)), arguments, jac=True, bounds=bounds).x
+        weights[:, span], biases[span] = fitted[: len(parts), None], fitted[len(parts) :]
+    return Mix(weights.round(5).tolist(), biases.round(5).tolist())
+
+
+def _loss(values: Floats, parts: Floats, wanted: Floats, base: Floats, gate: Floats) -> tuple[float, Floats]:
+    weights, biases = values[: len(parts)], values[len(parts) :]
+    scores = log_softmax(base + gate * (np.tensordot(weights, parts, 1) + biases), [slice(None)])
+    errors = gate * (np.exp(scores) - wanted)
+    # The small penalty keeps the bias of a class with hardly any rows finite.
+    loss = -(wanted * scores).sum() + 0.05 * (biases**2).sum()
+    return loss, np.concatenate([np.tensordot(parts, errors), errors.sum(axis=0) + 0.1 * biases])
+
+
+def class_weights(scores: Floats, labels: Ints, spans: Sequence[slice]) -> tuple[float, ...]:
+    """For each target, the power of its classes' rarity that gives the best macro-F1."""
+    weights = np.ones(spans[-1].stop)
+    for span, truth in zip(spans, labels.T, strict=True):
+        probabilities = np.exp(scores[truth >= 0, span])
+        sizes = np.bincount(truth[truth >= 0], minlength=span.stop - span.start) + 1
+        trials = [(sizes.max() / sizes) ** tilt for tilt in _TILTS]
+        found = [macro_f1(confusion(truth[truth >= 0], probabilities * trial)) for trial in trials]
+        # Averaged with its neighbours, since a rare class's few rows make the curve jagged.
+        best = int(np.convolve(np.pad(found, 1, "edge"), np.ones(3), "valid").argmax())
+        if found[best] >= found[0] + _WORTHWHILE:
+            weights[span] = trials[best]
+    return tuple(weights.round(4).tolist()) if (weights != 1).any() else ()

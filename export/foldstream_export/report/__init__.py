@@ -1,0 +1,1 @@
+"""The report: figures as JSON, and a self-contained page that shows them."""
