@@ -26,7 +26,7 @@ TOLERANCE = {"fp32": 1e-5, "fp16": 5e-3, "int8": 5e-2}
 
 
 @pytest.fixture(scope="module", params=["bert", "distilbert", "roberta", "mpnet", "bert with aspects"])
-def exported(request, tmp_path_factory):
+def exported(request, tmp_path_factory, posts):
     family, *aspects = request.param.split()
     source = save_encoder(tmp_path_factory.mktemp(family), family, CLASSES)
     network = Network.pretrained(str(source), 3, 160, exits=True, aspects=bool(aspects))
@@ -35,7 +35,15 @@ def exported(request, tmp_path_factory):
     words = network.classifier.get_input_embeddings().weight
     words.data = words.data.half().float()  # As the stages store it, so that they can be held to 1e-5.
     draft = Draft(tmp_path_factory.mktemp("bundle"), Schema(("text",)), (Target("label", CLASSES),), 1)
-    return network, draft.seal(write_encoder(network, draft, "tiny", []))
+    return network, draft.seal(
+        write_encoder(
+            network,
+            draft,
+            "tiny",
+            [post["text"] for post in posts[-50:]],
+            fixed_scales=family != "distilbert",
+        )
+    )
 
 
 @pytest.fixture(scope="module")
@@ -123,16 +131,14 @@ def test_no_pair_of_int8_weights_can_saturate(seed):
     assert (np.abs(weights * scales - matrix) <= scales * 0.5001).all()
 
 
-@pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("seed", range(5))
-def test_buckets_cover_every_text_within_the_budget(seed, padded):
+def test_buckets_cover_every_text_within_the_budget(seed):
     lengths = np.random.default_rng(seed).integers(2, 90, 300).tolist()
-    groups = list(buckets(lengths, 64, padded=padded))
+    groups = list(buckets(lengths, 64))
     assert sorted(position for group in groups for position in group) == list(range(300))
     for group in groups:
         sizes = [lengths[position] for position in group]
         assert len(group) == 1 or len(group) * max(sizes) <= 64
-        assert padded or len(set(sizes)) == 1
 
 
 @pytest.mark.parametrize("window", [3, 8, 64])

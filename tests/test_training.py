@@ -157,7 +157,11 @@ def test_the_exit_threshold_stops_where_the_budget_does():
     early = np.log([[0.95, 0.05], [0.855, 0.145], [0.6, 0.4]])
     logits, spans = np.stack([early, np.log([[0.9, 0.1], [0.1, 0.9], [0.9, 0.1]])], axis=1), [slice(0, 2)]
     exits = boldest_exits(
-        logits, Exits((1, 3), (1.0, 1.0)), spans, lambda s: s.argmax(axis=1).tolist() == [0, 1, 0]
+        logits,
+        Exits((1, 3), (1.0, 1.0)),
+        spans,
+        lambda s: s.argmax(axis=1).tolist() == [0, 1, 0],
+        logits[:, -1],
     )
     assert exits.thresholds == pytest.approx((0.95, 0), abs=1e-5)
     assert take_exits(logits, exits, spans)[1].tolist() == [0, 1, 1]

@@ -17,17 +17,20 @@ from foldstream_export.folds import OutOfFold
 from foldstream_export.graphs.writer import write_encoder
 from foldstream_export.kinds import Job, Trained
 from foldstream_export.learner import Learner
+from foldstream_export.mixing import fit_mix
 from foldstream_export.thresholds import boldest_exits
 
 log = logging.getLogger(__name__)
 # A cost measured on some rows differs on others, so only this share of the budget is spent.
-_SPENT = 0.6
+_SPENT = 0.5
+# Spending stops where the whole budget, at that rate, would save less than this share of the encoder's work.
+_LEAST_SAVING = 0.4
 
 
 def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job, draft: Draft) -> Trained:
     corpus, fit, choose, spans = job.corpus, job.splits.fit, job.splits.choose, job.corpus.spans
     texts = corpus.texts(choose)
-    spec = write_encoder(network, draft, base, texts)
+    spec = write_encoder(network, draft, base, texts, fixed_scales=True)
     exact = draft.encoder(spec, "fp32").logits(texts)
     exits = replace(spec.exits, temperatures=calibrate(exact, corpus.labels[choose], spans))
     fold_exits = replace(exits, temperatures=calibrate(folds.logits[fit], corpus.labels[fit], spans))
@@ -36,7 +39,7 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
         rounded = exit_scores(draft.encoder(spec, "int8").logits(texts), exits, spans)
         cost = expected_cost(exit_scores(exact, exits, spans)[:, -1], rounded[:, -1], spans)
         log.info("int8 is expected to cost %.2f points of macro-F1.", 100 * cost)
-        if (left := job.recipe.quality_budget / 100 - cost) < 0:
+        if (left := job.recipe.quality_budget / 100 - max(cost, 0)) <= 0:
             log.warning("That is over the quality budget, so CPUs will run fp32.")
         else:
             # The rows that make choices are too few to show tenths of a point, so the folds' rows join them.
@@ -57,10 +60,15 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
 def _thresholds(
     scores: Floats, labels: Ints, exits: Exits, spans: Sequence[slice], budget: float
 ) -> tuple[float, ...]:
-    deepest = log_softmax(scores[:, -1], spans)
-    floor = mean_macro_f1(labels, deepest, spans) - _SPENT * budget
+    # The last head is no oracle: where it overrules an earlier one, it is often wrong. All heads together are
+    # a fair judge, and the loss that they expect is far steadier than the one that the labels show.
+    heads, deepest = list(scores.swapaxes(0, 1)), scores[:, -1]
+    truth = log_softmax(fit_mix(heads, labels, spans)(heads), spans)
+
+    def qualities(taken: Floats) -> Floats:
+        return np.array([mean_macro_f1(labels, taken, spans), -expected_cost(truth, taken, spans)])
 
     def acceptable(taken: Floats) -> bool:
-        return mean_macro_f1(labels, taken, spans) >= floor and expected_cost(deepest, taken, spans) <= budget
+        return all(qualities(deepest) - qualities(taken) <= _SPENT * budget)
 
-    return boldest_exits(scores, exits, spans, acceptable).thresholds
+    return boldest_exits(scores, exits, spans, acceptable, truth, _LEAST_SAVING / budget).thresholds

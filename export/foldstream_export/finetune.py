@@ -25,6 +25,8 @@ _POOL = 40
 # A batch of long texts is learnt a part at a time, which bounds memory.
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 16_384}
 _OPINION_SHARE = 0.5
+# A whole text's nudge, as a share of one word vector's length.
+_NUDGE = 0.1
 
 
 @dataclass
@@ -55,6 +57,8 @@ class Schedule:
     epochs: int
     rate: float
     batch_size: int
+    nudged: torch.nn.Module | None = None
+    """Frozen word vectors. Each batch is learnt a second time, with them nudged to raise the loss."""
 
 
 def fine_tune(
@@ -87,10 +91,11 @@ def fine_tune(
             for rows in length_grouped(examples.tokens, schedule.batch_size, generator):
                 batch = examples.take(rows)
                 wanted = torch.from_numpy(batch.wanted(spans)).to(device)
-                for part in buckets([len(ids) for ids in batch.tokens], at_once, padded=True):
-                    with torch.autocast(device, precision, enabled=precision is not None):
-                        logits, _ = network.read([batch.tokens[place] for place in part])
-                    scaler.scale(_loss(logits, wanted[part], spans) / wanted.sum()).backward()
+                for part in buckets([len(ids) for ids in batch.tokens], at_once):
+                    for _ in _nudges(schedule.nudged) if schedule.nudged else range(1):
+                        with torch.autocast(device, precision, enabled=precision is not None):
+                            logits, _ = network.read([batch.tokens[place] for place in part])
+                        scaler.scale(_loss(logits, wanted[part], spans) / wanted.sum()).backward()
                 scaler.unscale_(optimiser)
                 torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
                 scaler.step(optimiser)
@@ -99,6 +104,19 @@ def fine_tune(
                 rates.step()
                 advance(1)
             yield epoch
+
+
+def _nudges(words: torch.nn.Module) -> Iterator[None]:
+    """Two passes over a batch. In the second, word vectors are moved along the first one's gradient."""
+    seen: list[Tensor] = []
+    with words.register_forward_hook(lambda _, __, vectors: seen.append(vectors.requires_grad_())):
+        yield
+    (vectors,) = seen
+    assert vectors.grad is not None
+    direction = torch.nn.functional.normalize(vectors.grad.flatten(1).nan_to_num(0, 0, 0)).view_as(vectors)
+    nudged = vectors.detach() + _NUDGE * vectors.detach().norm(dim=-1).mean() * direction
+    with words.register_forward_hook(lambda *_: nudged):
+        yield
 
 
 def length_grouped(tokens: Sequence[list[int]], size: int, generator: np.random.Generator) -> list[Ints]:

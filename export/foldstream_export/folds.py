@@ -86,7 +86,8 @@ class FoldTrainer:
             if network.pretrained_weights():
                 # The folds began with the same weights, so their average is a working model. From there, one
                 # epoch on all folds does the work of several, and the embeddings stay close to each fold's.
-                start, refit = average, replace(self._schedule, epochs=1, rate=self._schedule.rate * 0.7)
+                start, rate = average, self._schedule.rate * 0.7
+                refit = replace(self._schedule, epochs=1, rate=rate, nudged=network.frozen_words())
             else:
                 best = [np.argmax(curve) + 1 for curve in result.curves]
                 refit = replace(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from foldstream.arrays import Floats
 from foldstream.devices import choose_threads
 from foldstream.errors import FoldstreamError
-from foldstream.exits import take_exits
+from foldstream.exits import log_softmax, take_exits
 from foldstream.manifest import EncoderSpec
 from foldstream.profile import make_profile
 from foldstream.schema import Schema, Target, class_spans
@@ -50,7 +50,7 @@ def import_bundle(name: str, out: Path, sample: Sequence[str], max_tokens: int, 
         if network.heads:
             fit_exit_heads(network, split_windows(network.tokens(fit), network.window)[0])
         draft = Draft(space.bundle, Schema(("text",), id="id"), targets, threads)
-        spec = write_encoder(network, draft, name, choose)
+        spec = write_encoder(network, draft, name, choose, fixed_scales=False)
         if "int8" in spec.graphs:
             spec = _speed_up(spec, draft, network, choose)
         bundle = draft.seal(spec)
@@ -74,7 +74,13 @@ def _speed_up(spec: EncoderSpec, draft: Draft, network: Network, texts: Sequence
     if (alone := agreement(logits[:, -1])) < AGREEMENT:
         log.warning("int8 agrees with fp32 on only %.1f%% of the sample, so CPUs will run fp32.", 100 * alone)
         return spec
-    exits = boldest_exits(logits, spec.exits, spans, lambda scores: agreement(scores) >= AGREEMENT)
+    exits = boldest_exits(
+        logits,
+        spec.exits,
+        spans,
+        lambda scores: agreement(scores) >= AGREEMENT,
+        log_softmax(logits[:, -1], spans),
+    )
     scores, taken = take_exits(logits, exits, spans)
     log.info(
         "On %d sample texts, %.1f%% of labels agree with fp32, after %.1f of %d layers on average.",

@@ -31,6 +31,9 @@ class Learner(nn.Module):
     def pretrained_weights(self) -> set[nn.Parameter]:
         return set()
 
+    def frozen_words(self) -> nn.Module | None:
+        return None
+
     def tokens(self, texts: Sequence[str]) -> list[list[int]]:
         return tokenise(self.tokenizer, texts, self.window)[0]
 
@@ -53,7 +56,7 @@ class Learner(nn.Module):
         self.eval()
         logits = np.empty((len(tokens), len(self.depths), self.classes), np.float32)
         embedding = np.empty((len(tokens), len(self.depths), self.width), np.float16)
-        for bucket in buckets([len(ids) for ids in tokens], _INFERENCE_TOKENS, padded=True):
+        for bucket in buckets([len(ids) for ids in tokens], _INFERENCE_TOKENS):
             result = self.read([tokens[position] for position in bucket])
             logits[bucket], embedding[bucket] = (each.float().cpu().numpy() for each in result)
         return logits, embedding

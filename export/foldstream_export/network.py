@@ -60,6 +60,9 @@ class Network(Learner):
     def pretrained_weights(self) -> set[nn.Parameter]:
         return set(self.classifier.base_model.parameters())
 
+    def frozen_words(self) -> nn.Module | None:
+        return self.classifier.get_input_embeddings()  # type: ignore[no-any-return]
+
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
         """`logits` and the first token's `embedding`, by text and exit."""
         result = self.classifier(

@@ -17,9 +17,16 @@ _ROUNDS = 3
 
 
 def boldest_exits(
-    logits: Floats, exits: Exits, spans: Sequence[slice], acceptable: Callable[[Floats], bool]
+    logits: Floats,
+    exits: Exits,
+    spans: Sequence[slice],
+    acceptable: Callable[[Floats], bool],
+    truth: Floats,
+    lowest_price: float = 0,
 ) -> Exits:
     """Lowers the price of a mistake until the scores that result are first unacceptable.
+
+    `truth` is the best guess at each text's log-probabilities.
 
     A late exit may be less sure than an early one, since the layers after it would change little. That
     saves a fifth more layers than one threshold for all, at the same quality.
@@ -27,9 +34,9 @@ def boldest_exits(
     if len(exits.depths) == 1:
         return exits
     scores = exit_scores(logits, exits, spans)
-    sureness, regret = confidence(scores, spans), _regret(scores, spans)
+    sureness, regret = confidence(scores, spans), _regret(scores, truth, spans)
     work = np.array([*exits.depths[:-1], exits.depths[-1] - _LAST_LAYER_SAVING]) / exits.depths[-1]
-    for price in _PRICES:
+    for price in _PRICES[lowest_price <= _PRICES]:
         bolder = replace(exits, thresholds=_cheapest(sureness, work + price * regret))
         if not acceptable(take_exits(logits, bolder, spans)[0]):
             break
@@ -37,11 +44,11 @@ def boldest_exits(
     return exits
 
 
-def _regret(scores: Floats, spans: Sequence[slice]) -> Floats:
-    """By text and exit: how much less likely its answer is than the last head's, in the last head's view."""
+def _regret(scores: Floats, truth: Floats, spans: Sequence[slice]) -> Floats:
+    """By text and exit: how much less likely its answer is than the likeliest."""
     regrets = []
     for span in spans:
-        final = np.exp(scores[:, -1, span])
+        final = np.exp(truth[:, span])
         chosen = np.take_along_axis(final, scores[..., span].argmax(axis=-1), axis=1)
         regrets.append(final.max(axis=1, keepdims=True) - chosen)
     return np.mean(regrets, axis=0)  # type: ignore[no-any-return]

@@ -1,28 +1,28 @@
-"""Runs texts through a bundle's ONNX graph, bucket by bucket and stage by stage."""
+"""Runs texts through a bundle's ONNX graph, and lets each leave at its exit."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from foldstream.arrays import Floats, Ints
+from foldstream.arrays import Floats
 from foldstream.bundle import Bundle
 from foldstream.devices import Device
 from foldstream.errors import FoldstreamError
 from foldstream.exits import exit_scores, log_softmax, settled
+from foldstream.groups import TOKENS_PER_RUN, Group
 from foldstream.manifest import EncoderSpec, GraphName
 from foldstream.readings import Reading
 from foldstream.schema import class_spans
 from foldstream.sessions import Session
-from foldstream.tokens import buckets, pad, split_windows, tokenise
+from foldstream.tokens import buckets, tokenise
 
 log = logging.getLogger(__name__)
 
-# On CPU a bucket's activations should stay in the core's cache; a GPU wants to be filled.
-TOKEN_BUDGET = {"cpu": 512, "cuda": 32_768}
+_TOKENS_PER_GROUP = {"cpu": 4096, "cuda": TOKENS_PER_RUN["cuda"]}
 # Mean change in probability. Other CPUs' rounding stays well below it; saturated int8 products do not.
 PROBE_TOLERANCE = 0.02
 
@@ -38,8 +38,9 @@ class Encoder:
         self.info: dict[str, str] = {"graph": graph, "device": device}
         self._spans = class_spans(bundle.manifest.targets)
         self._tokenizer = Tokenizer.from_file(str(bundle.file(spec.tokenizer)))
-        # On a GPU a second thread prepares and copies one bucket while the other runs.
-        self._pool = ThreadPoolExecutor(threads if device == "cpu" else 2, "encoder")
+        # On a GPU a second thread prepares and copies one group while the other runs.
+        self._threads = threads if device == "cpu" else 2
+        self._pool = ThreadPoolExecutor(self._threads, "encoder")
         files: list[Path] = list(self._pool.map(bundle.file, spec.graphs[graph].stages))
         self._stages = [Session(file, device) for file in files]
 
@@ -68,67 +69,43 @@ class Encoder:
             np.empty(len(texts), np.int32),
             cut,
         )
-        groups = self._buckets(tokens)
-        run = self._pool.map if len(groups) > 1 else map
-        list(run(lambda bucket: self._read_bucket(tokens, bucket, reading), groups))
+        self._each_group(tokens, lambda group: self._read_group(group, reading))
         return reading
 
     def logits(self, texts: Sequence[str]) -> Floats:
         """Raw logits by text, exit and class, with no text leaving early."""
-        tokens, _ = tokenise(self._tokenizer, texts, self.spec.window_tokens)
         logits = np.empty((len(texts), len(self.spec.exits.depths), self._spans[-1].stop), np.float32)
 
-        def run(bucket: list[int]) -> None:
-            (tensors, counts), parts = self._inputs(tokens, bucket), []
-            for stage in self._stages:
-                outputs = stage.run(tensors)
-                tensors = {"hidden": outputs.get("next_hidden")}  # type: ignore[dict-item]
-                parts.append(outputs["logits"])
-            logits[bucket] = _by_text(np.concatenate(parts, axis=1), counts)
+        def run(group: Group) -> None:
+            logits[group.places] = np.concatenate([group.run(stage)[0] for stage in self._stages], axis=1)
 
-        list(self._pool.map(run, self._buckets(tokens)))
+        self._each_group(tokenise(self._tokenizer, texts, self.spec.window_tokens)[0], run)
         return logits
 
     def probe(self) -> Floats:
         return np.exp(log_softmax(self.logits(self.spec.probes), self._spans))
 
-    def _buckets(self, tokens: list[list[int]]) -> list[list[int]]:
+    def _each_group(self, tokens: list[list[int]], work: Callable[[Group], None]) -> None:
         lengths = [len(ids) for ids in tokens]
-        return list(buckets(lengths, TOKEN_BUDGET[self.device], padded=self.device == "cuda"))
+        # Small enough that every thread has some.
+        shared = max(sum(lengths) // (2 * self._threads - 1) + 1, TOKENS_PER_RUN[self.device])
+        groups = list(buckets(lengths, min(shared, _TOKENS_PER_GROUP[self.device])))
+        run = self._pool.map if len(groups) > 1 else map
+        list(run(lambda places: work(Group(tokens, places, self.spec, self.device)), groups))
 
-    def _inputs(self, tokens: list[list[int]], bucket: list[int]) -> tuple[dict[str, np.ndarray], Ints]:
-        windows, counts = split_windows([tokens[position] for position in bucket], self.spec.window_tokens)
-        ids, mask = pad(windows, self.spec.pad_id)
-        return {"input_ids": ids, "attention_mask": mask}, counts
-
-    def _read_bucket(self, tokens: list[list[int]], bucket: list[int], reading: Reading) -> None:
-        exits, columns = self.spec.exits, list(self.spec.embedding_columns)
-        (tensors, counts), waiting, first = self._inputs(tokens, bucket), np.array(bucket), 0
+    def _read_group(self, group: Group, reading: Reading) -> None:
+        exits, columns, first = self.spec.exits, list(self.spec.embedding_columns), 0
         for stage in self._stages:
-            outputs = stage.run(tensors)
-            scores = exit_scores(_by_text(outputs["logits"], counts), exits, self._spans, first)
+            logits, embedding = group.run(stage)
+            scores = exit_scores(logits, exits, self._spans, first)
             may_leave = settled(scores, exits, self._spans, first)
-            leaving = may_leave.any(axis=1)
-            hidden = outputs.get("next_hidden")
-            if leaving.any():
-                rows, taken = waiting[leaving], may_leave[leaving].argmax(axis=1)
+            if (leaving := may_leave.any(axis=1)).any():
+                rows, taken = group.places[leaving], may_leave[leaving].argmax(axis=1)
                 reading.scores[rows] = scores[leaving, taken]
                 reading.depth[rows] = np.take(exits.depths, first + taken)
                 if columns:
-                    first_windows = (counts.cumsum() - counts)[leaving]
-                    reading.extras[rows] = outputs["embedding"][first_windows, taken][:, columns]
+                    reading.extras[rows] = embedding[leaving, taken][:, columns]
                 if leaving.all():
                     return
-                staying = ~leaving
-                hidden = outputs["next_hidden"][staying.repeat(counts)]
-                waiting, counts = waiting[staying], counts[staying]
-            tensors = {"hidden": hidden}  # type: ignore[dict-item]
+                group.keep(~leaving)
             first += scores.shape[1]
-
-
-def _by_text(logits: Floats, counts: Ints) -> Floats:
-    """A soft maximum over each text's windows, so that what one window says is not drowned by the others."""
-    if len(logits) == len(counts):
-        return logits
-    pooled = np.logaddexp.reduceat(logits, counts.cumsum() - counts)
-    return pooled - np.log(counts, dtype=np.float32)[:, None, None]

@@ -56,7 +56,8 @@ class Sheet:
         for name, found in places.items():
             if len(found) > 1:
                 raise ValueError(f"{len(found)} columns are named {name!r}. Rename all but one.")
-        records, empty = [], 0
+        records: list[Record] = []
+        empty = 0
         for cells in self.rows if places else ():
             if not "".join(cells).strip():
                 empty += 1

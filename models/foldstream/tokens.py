@@ -45,15 +45,12 @@ def split_windows(tokens: Sequence[list[int]], window: int) -> tuple[list[list[i
     return windows, np.array(counts)
 
 
-def buckets(lengths: Sequence[int], budget: int, *, padded: bool) -> Iterator[list[int]]:
-    """Groups of positions, longest texts first, of at most `budget` tokens each, or of one text.
-
-    Unpadded groups hold one length only. That wastes nothing, and no arithmetic depends on batch mates.
-    """
+def buckets(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Groups of positions, longest texts first, of one text or of at most `budget` tokens once padded."""
     bucket: list[int] = []
     width = 0
     for position in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        if bucket and ((len(bucket) + 1) * width > budget or (not padded and lengths[position] != width)):
+        if bucket and (len(bucket) + 1) * width > budget:
             yield bucket
             bucket = []
         if not bucket:

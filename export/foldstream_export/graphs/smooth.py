@@ -1,7 +1,7 @@
 """Moves part of each outlier channel's size from the activations into the weights, before quantising.
 
 A few channels of a BERT layer's input are tens of times larger than the rest, and would use up a token's
-whole int8 range. They are the same channels for any text, so a few probe texts find them.
+whole int8 range. They are the same channels for any text, so a few texts find them.
 """
 
 from collections import defaultdict
@@ -21,8 +21,11 @@ Tensors = Mapping[str, Any]
 
 def smooth(
     model: onnx.ModelProto, width: int, samples: Sequence[Tensors]
-) -> tuple[onnx.ModelProto, list[Tensors]]:
-    """An equal model, and its outputs for the samples. Only inputs of the encoder's own width are scaled."""
+) -> tuple[onnx.ModelProto, dict[str, float], list[Tensors]]:
+    """An equal model, the largest size of each scaled input, and the outputs for the samples.
+
+    Only inputs of the encoder's own width are scaled.
+    """
     matrices = {output: m for output, m in constant_matrices(model, width).items() if m.dims[0] == width}
     readers = defaultdict(list)
     for node in model.graph.node:
@@ -32,6 +35,7 @@ def smooth(
 
     add = Builder("smooth")
     scaled: dict[str, tuple[str, Floats]] = {}
+    ranges = {}
     for node in model.graph.node:
         if node.output[0] not in matrices:
             add.nodes.append(node)
@@ -45,6 +49,7 @@ def smooth(
             largest = np.maximum(largest, max(np.median(largest), 1e-6))
             scales = np.sqrt(largest / np.linalg.norm(np.hstack(readers[source]), axis=1).clip(1e-3))
             scaled[source] = add("Mul", source, 1 / scales), scales
+            ranges[scaled[source][0]] = float((largest / scales).max())
         shrunk, scales = scaled[source]
         add(
             "MatMul",
@@ -52,7 +57,7 @@ def smooth(
             numpy_helper.to_array(matrices[node.output[0]]) * scales[:, None],
             name=node.output[0],
         )
-    return add.rewrite(model), observed
+    return add.rewrite(model), ranges, observed
 
 
 def _observe(model: onnx.ModelProto, names: Sequence[str], samples: Sequence[Tensors]) -> list[Tensors]:

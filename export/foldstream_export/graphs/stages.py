@@ -79,9 +79,7 @@ def _layer(add: Builder, hidden: str, layer: Layer, heads: int, *, first_only: b
     hidden = _norm(
         add, _dense(add, add("Reshape", context, [0, 0, -1]), layer.mix), hidden, layer.attention_norm
     )
-    expanded = add(
-        "BiasGelu", add("MatMul", hidden, layer.expand.weight.T), layer.expand.bias, domain=CONTRIB
-    )
+    expanded = add("Gelu", _dense(add, hidden, layer.expand), domain=CONTRIB)
     return _norm(add, _dense(add, expanded, layer.contract), hidden, layer.output_norm)
 
 

@@ -41,11 +41,18 @@ _CHECKED_CHARACTERS = 8000
 _TOLERANCE: dict[GraphName, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 5e-2}
 
 
-def write_encoder(network: Learner, draft: Draft, base: str, texts: Sequence[str]) -> EncoderSpec:
-    """It runs fp32 at full depth. The first few `texts` join the probes in the check against torch."""
+def write_encoder(
+    network: Learner, draft: Draft, base: str, texts: Sequence[str], *, fixed_scales: bool
+) -> EncoderSpec:
+    """It runs fp32 at full depth. The first few `texts` join the probes in scaling int8 and checking it.
+
+    Fixed scales are a tenth faster than a scale per token, and round logits by half as much again.
+    """
     network.to("cpu").eval()
     network.tokenizer.save(str(tokenizer := draft.path("tokenizer.json")))
-    files = _write_graphs(network, draft)
+    enough = np.searchsorted(np.cumsum([len(text) for text in texts]), _CHECKED_CHARACTERS)
+    texts, spans = [*PROBES, *texts[: int(enough) + 1]], class_spans(draft.targets)
+    files = _write_graphs(network, draft, texts, fixed_scales=fixed_scales)
     spec = EncoderSpec(
         id=checksum(files["fp32"][0])[:16],
         base=Path(base).name if Path(base).exists() else base,
@@ -58,8 +65,6 @@ def write_encoder(network: Learner, draft: Draft, base: str, texts: Sequence[str
         graphs={},
         cpu_graph="fp32",
     )
-    enough = np.searchsorted(np.cumsum([len(text) for text in texts]), _CHECKED_CHARACTERS)
-    texts, spans = [*PROBES, *texts[: int(enough) + 1]], class_spans(draft.targets)
     wanted = np.exp(log_softmax(network.infer(network.tokens(texts))[0], spans))
     graphs: dict[GraphName, Graph] = {}
     for name, stages in files.items():
@@ -80,7 +85,9 @@ def write_encoder(network: Learner, draft: Draft, base: str, texts: Sequence[str
     return replace(spec, graphs=graphs)
 
 
-def _write_graphs(network: Learner, draft: Draft) -> dict[GraphName, list[Path]]:
+def _write_graphs(
+    network: Learner, draft: Draft, texts: Sequence[str], *, fixed_scales: bool
+) -> dict[GraphName, list[Path]]:
     fp32, fp16, int8 = draft.path("fp32.onnx"), draft.path("fp16.onnx"), []
     if not isinstance(network, Network):
         export_traced(network, fp32)
@@ -88,12 +95,12 @@ def _write_graphs(network: Learner, draft: Draft) -> dict[GraphName, list[Path]]
     export_reference(network, fp32)
     reference = onnx.load(fp32)
     stages = build_stages(network, network.family) if network.family else [reference]
-    batches = (pad([ids], network.pad_id) for ids in split_windows(network.tokens(PROBES), network.window)[0])
+    batches = (pad([ids], network.pad_id) for ids in split_windows(network.tokens(texts), network.window)[0])
     samples: list[Tensors] = [{"input_ids": ids, "attention_mask": mask} for ids, mask in batches]
     for number, stage in enumerate(stages, 1):
         int8.append(draft.path(f"int8-{number}.onnx"))
-        smoothed, outputs = smooth(stage, network.width, samples)
+        smoothed, ranges, outputs = smooth(stage, network.width, samples)
         samples = [{"hidden": each.get("next_hidden")} for each in outputs]
-        onnx.save(quantise(smoothed, network.width), int8[-1])
+        onnx.save(quantise(smoothed, network.width, ranges if fixed_scales else {}), int8[-1])
     onnx.save(fuse_and_halve(reference, network.config), fp16)
     return {"fp32": [fp32], "fp16": [fp16], "int8": int8}
