@@ -17,6 +17,11 @@ from foldstream_stream.broker import free_port
 from tests.kafka import http, metric, until
 
 
+def installed(kind):
+    """The command. CI names installs outside the checkout: SERVICE has no torch, and TRAINING has."""
+    return [os.environ.get(f"FOLDSTREAM_TEST_{kind}", sys.executable), "-m", "foldstream"]
+
+
 class Service(ExitStack):
     def __init__(self, kafka, folder):
         super().__init__()
@@ -27,7 +32,7 @@ class Service(ExitStack):
 
     def launch(self, *arguments, env=None):
         self.port, self.log = free_port(), self.folder / f"{uuid.uuid4().hex}.log"
-        command = [sys.executable, "-m", "foldstream", "serve", f"--http=127.0.0.1:{self.port}"]
+        command = [*installed("SERVICE"), "serve", f"--http=127.0.0.1:{self.port}"]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *map(str, arguments)], stderr=log, env=os.environ | (env or {})

@@ -1,11 +1,12 @@
 import os
 import re
 import subprocess
-import sys
+
+from tests.serving import installed
 
 
 def test_the_demo_trains_minilm_serves_it_and_cleans_up(tmp_path):
-    command = [sys.executable, "-m", "foldstream", "demo"]
+    command = [*installed("TRAINING"), "demo"]
     env = os.environ | {"TMPDIR": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr

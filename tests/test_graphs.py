@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 from msgspec.structs import replace
+from onnx.reference import ReferenceEvaluator
 
 from foldstream.devices import gpu_present
 from foldstream.encoder import Encoder
@@ -17,6 +18,7 @@ from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
 from foldstream_export.graphs.writer import write_encoder
 from foldstream_export.network import Network
+from tests.cuda_operators import Contrib
 from tests.encoders import save_encoder
 
 CLASSES = ("a", "b", "c")
@@ -86,6 +88,20 @@ def test_the_smoothed_stages_equal_torch_before_quantising(exported, texts, tmp_
         tensors = {"hidden": found.get("next_hidden")}
 
 
+def test_the_packed_graph_equals_torch_and_lacks_only_cuda_kernels(exported, texts):
+    network, bundle = exported
+    if not network.family:
+        pytest.skip("this architecture runs as one graph")
+    tokens, path = network.tokens(texts[140:151]), bundle.file("packed.onnx")
+    inputs = dict(zip(("input_ids", "attention_mask"), map(np.asarray, network.batch(tokens)), strict=True))
+    found = ReferenceEvaluator(str(path), new_ops=Contrib.__subclasses__()).run(None, inputs)
+    for ours, wanted in zip(found, network.infer(tokens), strict=True):
+        np.testing.assert_allclose(ours, wanted, atol=2e-2)
+    # ONNX Runtime checks types and shapes before it looks for kernels.
+    with pytest.raises(Exception, match=r"NOT_IMPLEMENTED.*(RemovePadding|PackedAttention)"):
+        Session(path, "cpu")
+
+
 def test_attention_is_fused_in_every_layer_for_cuda(exported):
     network, bundle = exported
     if not network.family:
@@ -115,9 +131,11 @@ def test_batch_mates_change_no_bit(exported, texts, graph):
 
 
 @pytest.mark.skipif(not gpu_present(), reason="needs a GPU")
-@pytest.mark.parametrize("graph", ["fp32", "fp16"])
+@pytest.mark.parametrize("graph", ["fp32", "fp16", "packed"])
 def test_cuda_equals_torch(exported, texts, graph):
     network, bundle = exported
+    if graph == "packed" and not network.family:
+        pytest.skip("this architecture has no packed graph")
     found = Encoder.load(bundle, bundle.manifest.models[0], "cuda", 1, graph).logits(texts)
     np.testing.assert_allclose(found, network.infer(network.tokens(texts))[0], atol=2e-2)
 

@@ -39,12 +39,8 @@ def train(
         Train again on a quarter, a half and all of the rows, to show in the report what more labels bring.
     """
     require_extra("train")
-    from foldstream_export.checks import check_leaks, count_repeats
     from foldstream_export.corpus import Corpus
-    from foldstream_export.kinds import Job
     from foldstream_export.report.page import check_report
-    from foldstream_export.splits import Splits
-    from foldstream_export.training import train_bundle
     from foldstream_export.workspace import check_out
 
     options.check()
@@ -53,6 +49,12 @@ def train(
         check_out(checkpoint)
     check_report(report := report or out.resolve().with_name(f"{out.resolve().name}.report.html"))
     corpus = Corpus.read(data, options)
+
+    from foldstream_export.checks import check_leaks, count_repeats
+    from foldstream_export.kinds import Job
+    from foldstream_export.splits import Splits
+    from foldstream_export.training import train_bundle
+
     splits = Splits.of(corpus, options.folds, options.seed)
     check_leaks(corpus, options.allow_leak)
     if repeats := count_repeats(corpus, splits):

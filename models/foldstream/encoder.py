@@ -49,13 +49,17 @@ class Encoder:
         cls, bundle: Bundle, spec: EncoderSpec, device: Device, threads: int, graph: GraphName | None = None
     ) -> "Encoder":
         """The best graph for the device that passes the bundle's probes on it."""
-        best: GraphName = "fp16" if device == "cuda" else spec.cpu_graph
-        choices: list[GraphName] = [graph] if graph else [best, "fp32"]
-        for name in dict.fromkeys(choices):
-            if name not in spec.graphs:
+        best: list[GraphName] = ["packed", "fp16"] if device == "cuda" else [spec.cpu_graph]
+        names = [name for name in dict.fromkeys([graph] if graph else [*best, "fp32"]) if name in spec.graphs]
+        for name in names:
+            try:
+                encoder = cls(bundle, spec, name, device, threads)
+                error = np.abs(encoder.probe() - spec.graphs[name].expected).mean()
+            except Exception as failure:  # Its kernels exist for some GPUs and sizes only.
+                if name != "packed":
+                    raise
+                log.warning("The packed graph does not run on %s: %.200s", device, failure)
                 continue
-            encoder = cls(bundle, spec, name, device, threads)
-            error = np.abs(encoder.probe() - spec.graphs[name].expected).mean()
             if error <= PROBE_TOLERANCE:
                 return encoder
             log.warning("The %s graph is off by %.3f on its probes on %s; not using it.", name, error, device)

@@ -26,6 +26,7 @@ DataPath = Annotated[
 ]
 Encoding = Annotated[str, Parameter(help="The text encoding of data files, such as cp1252 or utf-16.")]
 UTF_8 = "utf-8"
+MAX_BYTES = 2 << 30
 
 
 def read_records(
@@ -66,9 +67,15 @@ def _unpacked(path: Path) -> tuple[str, bytes]:
     """The ending that tells the format, and the content."""
     if str(path) == "-":
         return "", sys.stdin.buffer.read()
-    name, data = PurePath(path.name.lower()), path.read_bytes()
+    name = PurePath(path.name.lower())
+    _check_size(path.stat().st_size)
+    data = path.read_bytes()
     if name.suffix == ".gz":
+        # Seeking measures the content without keeping it.
+        _check_size(gzip.open(io.BytesIO(data)).seek(MAX_BYTES + 1))  # noqa: SIM115
         return PurePath(name.stem).suffix, gzip.decompress(data)
+    if name.suffix in (".zip", ".xlsx", ".ods") and zipfile.is_zipfile(io.BytesIO(data)):
+        _check_size(sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist()))
     if name.suffix == ".zip":
         archive = zipfile.ZipFile(io.BytesIO(data))
         # macOS adds hidden companions to each file that it zips.
@@ -79,6 +86,13 @@ def _unpacked(path: Path) -> tuple[str, bytes]:
             raise ValueError(f"it holds {len(members)} files. Unzip it, and name one.")
         return PurePath(members[0].lower()).suffix, archive.read(members[0])
     return name.suffix, data
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(
+            f"it holds more than {MAX_BYTES >> 30} GiB. Split it, or send its rows through Kafka."
+        )
 
 
 def _records(

@@ -10,7 +10,7 @@ from foldstream.arrays import Floats
 from foldstream.schema import Schema, Target
 
 FORMAT = 1
-GraphName = Literal["int8", "fp32", "fp16"]
+GraphName = Literal["int8", "fp32", "fp16", "packed"]
 Level = Literal["post", "user"]
 
 

@@ -4,7 +4,7 @@ import math
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
-MAX_NAME_LENGTH = 1024
+MAX_NAME_LENGTH, MAX_TEXT_LENGTH = 1024, 1_000_000
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MISSING_NUMBER = {"", "na", "n/a", "nan", "null", "none"}
 _TWITTER_TIME = "%a %b %d %H:%M:%S %z %Y"
@@ -18,6 +18,8 @@ def as_text(value: object) -> str:
         return ""
     if not isinstance(value, str):
         raise ValueError("is not a string")
+    if len(value) > MAX_TEXT_LENGTH:
+        raise ValueError(f"is longer than {MAX_TEXT_LENGTH} characters")
     if not value.isascii():
         try:
             value.encode()

@@ -14,7 +14,9 @@ Shapes = Mapping[str, Sequence[int | str]]
 
 
 class Builder:
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, floats: type[np.floating[Any]] = np.float32) -> None:
+        self.floats = np.dtype(floats)
+        """What fp32 constants are stored as."""
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self._prefix = prefix
@@ -26,8 +28,12 @@ class Builder:
         self.nodes.append(helper.make_node(op, names, [output], **attributes))
         return output
 
+    def cast(self, source: str, kind: Any, name: str | None = None) -> str:
+        return self("Cast", source, to=helper.np_dtype_to_tensor_dtype(np.dtype(kind)), name=name)
+
     def constant(self, value: Any) -> str:
         array = value.detach().numpy() if hasattr(value, "detach") else np.asarray(value)
+        array = array.astype(self.floats) if array.dtype == np.float32 else array
         self.constants.append(
             numpy_helper.from_array(array, f"{self._prefix}/constant_{len(self.constants)}")
         )
@@ -35,7 +41,7 @@ class Builder:
 
     def model(self, inputs: Shapes, outputs: Shapes) -> onnx.ModelProto:
         def declare(shapes: Shapes) -> list[onnx.ValueInfoProto]:
-            kinds = {"input_ids": onnx.TensorProto.INT64}
+            kinds = dict.fromkeys(("input_ids", "attention_mask"), onnx.TensorProto.INT64)
             return [
                 helper.make_tensor_value_info(name, kinds.get(name, onnx.TensorProto.FLOAT), shape)
                 for name, shape in shapes.items()

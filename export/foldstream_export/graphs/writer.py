@@ -16,6 +16,7 @@ from foldstream.schema import class_spans
 from foldstream.tokens import pad, split_windows
 from foldstream_export.draft import Draft
 from foldstream_export.graphs.half import fuse_and_halve
+from foldstream_export.graphs.packed import build_packed
 from foldstream_export.graphs.quantise import quantise
 from foldstream_export.graphs.reference import export_reference, export_traced
 from foldstream_export.graphs.smooth import Tensors, smooth
@@ -82,6 +83,10 @@ def write_encoder(
             log.warning("That is too far, so the bundle has no %s graph.", name)
             for stage in stages:
                 stage.unlink()
+    if isinstance(network, Network) and network.family and "fp16" in graphs:
+        # No CPU can run this one. A GPU holds it to the fp32 graph's answers when it loads it.
+        onnx.save(build_packed(network, network.family), packed := draft.path("packed.onnx"))
+        graphs["packed"] = Graph((packed.name,), graphs["fp32"].expected)
     return replace(spec, graphs=graphs)
 
 
