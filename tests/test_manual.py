@@ -46,7 +46,8 @@ def test_every_recipe_parses(recipe):
 
 
 def test_every_command_is_in_the_manual():
-    assert {command[0] for page in PAGES for command in commands(page)} >= set(COMMANDS) - {"demo"}
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in COMMANDS if f"foldstream {name}" not in manual] == []
 
 
 def test_the_walk_from_a_csv_to_a_service(tmp_path, kafka):

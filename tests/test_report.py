@@ -33,11 +33,11 @@ def test_training_reports_each_stage_and_other_classifiers(bundle):
     assert list(stages) == [
         "TF-IDF",
         "Text model",
-        "With metadata and text statistics",
-        "With aggregates too",
+        "+ metadata",
+        "+ aggregates",
         "As shipped",
     ]
-    assert stages["With aggregates too"]["macro_f1"] > stages["Text model"]["macro_f1"]
+    assert stages["+ aggregates"]["macro_f1"] > stages["Text model"]["macro_f1"]
     assert all(
         rivals[name]["macro_f1"] > 0.6
         for name in ("CatBoost", "Logistic regression", "Random forest", "k-NN")

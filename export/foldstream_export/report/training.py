@@ -64,9 +64,7 @@ def _comparisons(job: Job, sample: Sample, features: Features, number: int) -> t
     if not search.possible:
         return {}, {}
     own, user = search.groups()
-    groups = {"With metadata and text statistics": own} | (
-        {"With aggregates too": own + user} if user else {}
-    )
+    groups = {"+ metadata": own} | ({"+ aggregates": own + user} if user else {})
     added = {
         name: sample.compared(number, np.exp(search.scores_with(each, rows))) for name, each in groups.items()
     }
