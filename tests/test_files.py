@@ -8,6 +8,7 @@ import pytest
 
 from foldstream.dataset import Dataset
 from foldstream.errors import FoldstreamError
+from foldstream.files import read_records
 from foldstream.schema import Schema
 
 SCHEMA = Schema(("text",), "id", "user", "time", ("followers",), ("client",))
@@ -114,3 +115,9 @@ def test_zip_standard_input_and_another_encoding(tmp_path, clean, monkeypatch):
     assert events(tmp_path / "a.zip") == clean
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(CLEAN.encode("cp1252"))))
     assert [repr(event) for event in Dataset.read(Path("-"), SCHEMA, encoding="cp1252").events] == clean
+
+
+@pytest.mark.parametrize("header", ["Tweet Created", "tweetCreated", "TWEET-CREATED"])
+def test_a_header_may_join_its_words_otherwise(tmp_path, header):
+    (tmp_path / "a.csv").write_text(f"text,{header}\nhi,5\n")
+    assert read_records(tmp_path / "a.csv", ["tweet_created"]) == [{"tweet_created": "5"}]

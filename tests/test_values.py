@@ -6,7 +6,7 @@ import pytest
 from foldstream.errors import BadEvent
 from foldstream.schema import Schema, decode_record
 from foldstream.text_statistics import STATISTICS, text_statistics
-from foldstream.values import as_class, as_name, as_number, as_time
+from foldstream.values import as_category, as_class, as_name, as_number, as_time
 from tests.faults.load import BAD
 
 MOMENT = 1424158565.0
@@ -79,3 +79,7 @@ def test_text_statistics():
     found = [dict(zip(STATISTICS, row, strict=True)) for row in text_statistics(texts).tolist()]
     assert found[0] == dict(zip(STATISTICS, (6, 35, 2, 1, 1, 2, 2), strict=True))
     assert [(each["words"], each["hashtags"], each["links"]) for each in found[1:]] == [(1, 0, 0)] * 3
+
+
+def test_a_category_is_the_same_in_any_unicode_form():
+    assert len({as_category(each) for each in ("Caf\xe9", "cafe\u0301", "\uff23af\xe9")}) == 1

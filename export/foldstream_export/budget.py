@@ -17,8 +17,8 @@ from foldstream_export.folds import OutOfFold
 from foldstream_export.graphs.writer import write_encoder
 from foldstream_export.kinds import Job, Trained
 from foldstream_export.learner import Learner
-from foldstream_export.mixing import fit_mix
-from foldstream_export.thresholds import boldest_exits
+from foldstream_export.mixing import class_weights, fit_mix
+from foldstream_export.thresholds import boldest_exits, regret_of
 
 log = logging.getLogger(__name__)
 # A cost measured on some rows differs on others, so only this share of the budget is spent.
@@ -45,7 +45,9 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
             # The rows that make choices are too few to show tenths of a point, so the folds' rows join them.
             scores = np.concatenate([exit_scores(folds.logits[fit], fold_exits, spans), rounded])
             labels = corpus.labels[np.concatenate([fit, choose])]
-            exits = replace(exits, thresholds=_thresholds(scores, labels, spec.exits, spans, left))
+            exits = replace(
+                exits, thresholds=_thresholds(scores, labels, slice(len(fit), None), spec.exits, spans, left)
+            )
             spec = replace(spec, cpu_graph="int8")
 
     scores, taken = take_exits(folds.logits[fit], replace(fold_exits, thresholds=exits.thresholds), spans)
@@ -58,17 +60,42 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
 
 
 def _thresholds(
-    scores: Floats, labels: Ints, exits: Exits, spans: Sequence[slice], budget: float
+    scores: Floats, labels: Ints, served: slice, exits: Exits, spans: Sequence[slice], budget: float
 ) -> tuple[float, ...]:
-    # The last head is no oracle: where it overrules an earlier one, it is often wrong. All heads together are
-    # a fair judge, and the loss that they expect is far steadier than the one that the labels show.
-    heads, deepest = list(scores.swapaxes(0, 1)), scores[:, -1]
-    truth = log_softmax(fit_mix(heads, labels, spans)(heads), spans)
+    """The `served` rows went through the served model, and the others through the folds."""
+    deepest, truth = scores[:, -1], _judge(scores, labels, spans)
+    served_truth = _judge(scores[served], labels[served], spans)
+    # Labels will be chosen with class weights, and rare classes are the first that an early exit misses.
+    tilt = np.log(class_weights(deepest, labels, spans) or 1)
 
     def qualities(taken: Floats) -> Floats:
-        return np.array([mean_macro_f1(labels, taken, spans), -expected_cost(truth, taken, spans)])
+        measured, expected = (
+            mean_macro_f1(labels, taken + tilt, spans),
+            -expected_cost(truth, taken + tilt, spans),
+        )
+        # The served model learnt from more rows than any fold, and may make better use of its late layers.
+        return np.array([measured, expected, -expected_cost(served_truth, taken[served] + tilt, spans)])
 
-    def acceptable(taken: Floats) -> bool:
-        return all(qualities(deepest) - qualities(taken) <= _SPENT * budget)
+    limits = qualities(deepest) - budget * np.array([_SPENT, _SPENT, 1])
+    # The served model's few rows count as much as all the others.
+    regret, shares = regret_of(scores + tilt, truth + tilt, spans), np.ones((len(scores), 1))
+    regret[served] = regret_of(scores[served] + tilt, served_truth + tilt, spans)
+    shares[served] = len(scores) / len(served_truth)
+    return boldest_exits(
+        scores,
+        exits,
+        spans,
+        lambda taken: all(qualities(taken) >= limits),
+        regret,
+        shares,
+        _LEAST_SAVING / budget,
+    ).thresholds
 
-    return boldest_exits(scores, exits, spans, acceptable, truth, _LEAST_SAVING / budget).thresholds
+
+def _judge(scores: Floats, labels: Ints, spans: Sequence[slice]) -> Floats:
+    """All heads together. The last is no oracle: where it overrules an earlier one, it is often wrong.
+
+    The loss that this judge expects is far steadier than the one that the labels show.
+    """
+    heads = list(scores.swapaxes(0, 1))
+    return log_softmax(fit_mix(heads, labels, spans)(heads), spans)

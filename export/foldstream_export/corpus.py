@@ -15,7 +15,7 @@ from foldstream.files import read_records
 from foldstream.joining import Joiner
 from foldstream.manifest import Joining, Level
 from foldstream.schema import Event, Record, Schema, Target, class_spans
-from foldstream.values import as_number
+from foldstream.values import as_category, as_number
 from foldstream_export.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ def _target(dataset: Dataset, column: str, folds: int) -> Target:
     names: dict[str, str] = {}
     sizes: Counter[str] = Counter()
     for name, count in spellings.most_common():
-        sizes[names.setdefault(str(name).casefold(), str(name))] += count
+        sizes[names.setdefault(as_category(name), str(name))] += count
     where = f"{dataset.path}: column {column!r}"
     if len(sizes) < 2:
         raise FoldstreamError(f"{where} needs at least two classes, and has {list(sizes) or 'none'}.")

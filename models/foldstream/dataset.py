@@ -14,7 +14,7 @@ from foldstream.errors import BadEvent, FoldstreamError, NoText
 from foldstream.files import UTF_8, read_records
 from foldstream.manifest import Level
 from foldstream.schema import Event, Record, Schema, Target, read_field
-from foldstream.values import as_class
+from foldstream.values import as_category, as_class
 
 log = logging.getLogger(__name__)
 UNKNOWN = -1
@@ -93,14 +93,14 @@ class Dataset:
         """Class numbers, one column per target. An empty cell is UNKNOWN."""
         labels = np.full((len(self.events), len(targets)), UNKNOWN)
         for column, target in enumerate(targets):
-            numbers = {name.casefold(): number for number, name in enumerate(target.classes)}
+            numbers = {as_category(name): number for number, name in enumerate(target.classes)}
             for row, name in enumerate(self.label_names(target.name)):
                 if name is None:
                     continue
-                if name.casefold() not in numbers:
+                if as_category(name) not in numbers:
                     reason = f"{target.name!r} is {name!r}, but the classes are {', '.join(target.classes)}"
                     raise FoldstreamError(self.problem(self.positions[row], reason))
-                labels[row, column] = numbers[name.casefold()]
+                labels[row, column] = numbers[as_category(name)]
             if level == "user":
                 self._spread_over_users(labels[:, column], target)
         return labels

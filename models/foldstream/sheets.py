@@ -77,14 +77,18 @@ class Sheet:
 
 
 def _places(header: Cells, wanted: Sequence[str]) -> dict[str, list[int]]:
-    """Exact names first, and otherwise regardless of case and outer spaces."""
+    """Exact names first, and otherwise regardless of case and of how words are joined."""
     places = {}
     for name in wanted:
         exact = [at for at, cell in enumerate(header) if cell == name]
-        loose = [at for at, cell in enumerate(header) if cell.strip().casefold() == name.strip().casefold()]
+        loose = [at for at, cell in enumerate(header) if _plain(cell) == _plain(name)]
         if loose:
             places[name] = exact or loose
     return places
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
 
 
 def _parse(lines: Iterable[str], separator: str, spaced: bool, skipped: int) -> Iterator[Cells]:

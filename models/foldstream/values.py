@@ -1,6 +1,7 @@
 """What a cell of a file or a field of an event means. Both go through the same functions."""
 
 import math
+import unicodedata
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -60,7 +61,7 @@ def as_class(value: object) -> str | None:
 
 
 def as_category(value: object) -> str:
-    return (as_class(value) or "").casefold()
+    return unicodedata.normalize("NFKC", as_class(value) or "").casefold()
 
 
 def as_number(value: object) -> float:

@@ -71,7 +71,7 @@ class Observer:
             truth = read_field(
                 record, target.name if target.name in record or targets[1:] else "label", as_category
             )
-            classes = [name.casefold() for name in target.classes]
+            classes = [as_category(name) for name in target.classes]
             if truth in classes:
                 self._pairs[target.name].append((classes.index(truth), chosen))
 
