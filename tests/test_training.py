@@ -14,7 +14,7 @@ from foldstream_export.network import Network
 from foldstream_export.recipe import Recipe
 from foldstream_export.splits import Splits
 from foldstream_export.stacking import StackerSearch
-from foldstream_export.thresholds import boldest_exits, regret_of
+from foldstream_export.thresholds import boldest_exits
 from foldstream_stream import synthetic
 from tests.encoders import run, save_encoder, train_arguments, write_posts
 
@@ -161,7 +161,6 @@ def test_the_exit_threshold_stops_where_the_budget_does():
         Exits((1, 3), (1.0, 1.0)),
         spans,
         lambda s: s.argmax(axis=1).tolist() == [0, 1, 0],
-        regret_of(logits, logits[:, -1], spans),
     )
     assert exits.thresholds == pytest.approx((0.95, 0), abs=1e-5)
     assert take_exits(logits, exits, spans)[1].tolist() == [0, 1, 1]

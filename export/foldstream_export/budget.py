@@ -18,13 +18,11 @@ from foldstream_export.graphs.writer import write_encoder
 from foldstream_export.kinds import Job, Trained
 from foldstream_export.learner import Learner
 from foldstream_export.mixing import class_weights, fit_mix
-from foldstream_export.thresholds import boldest_exits, regret_of
+from foldstream_export.thresholds import boldest_exits
 
 log = logging.getLogger(__name__)
 # A cost measured on some rows differs on others, so only this share of the budget is spent.
 _SPENT = 0.5
-# Spending stops where the whole budget, at that rate, would save less than this share of the encoder's work.
-_LEAST_SAVING = 0.4
 
 
 def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job, draft: Draft) -> Trained:
@@ -78,17 +76,10 @@ def _thresholds(
 
     limits = qualities(deepest) - budget * np.array([_SPENT, _SPENT, 1])
     # The served model's few rows count as much as all the others.
-    regret, shares = regret_of(scores + tilt, truth + tilt, spans), np.ones((len(scores), 1))
-    regret[served] = regret_of(scores[served] + tilt, served_truth + tilt, spans)
+    shares = np.ones((len(scores), 1))
     shares[served] = len(scores) / len(served_truth)
     return boldest_exits(
-        scores,
-        exits,
-        spans,
-        lambda taken: all(qualities(taken) >= limits),
-        regret,
-        shares,
-        _LEAST_SAVING / budget,
+        scores, exits, spans, lambda taken: all(qualities(taken) >= limits), tilt, shares
     ).thresholds
 
 

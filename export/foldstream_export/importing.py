@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from foldstream.arrays import Floats
 from foldstream.devices import choose_threads
 from foldstream.errors import FoldstreamError
-from foldstream.exits import log_softmax, take_exits
+from foldstream.exits import take_exits
 from foldstream.manifest import EncoderSpec
 from foldstream.profile import make_profile
 from foldstream.schema import Schema, Target, class_spans
@@ -22,7 +22,7 @@ from foldstream_export.distil import fit_exit_heads
 from foldstream_export.draft import Draft
 from foldstream_export.graphs.writer import write_encoder
 from foldstream_export.network import Network
-from foldstream_export.thresholds import boldest_exits, regret_of
+from foldstream_export.thresholds import boldest_exits
 from foldstream_export.workspace import workspace
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,6 @@ def _speed_up(spec: EncoderSpec, draft: Draft, network: Network, texts: Sequence
     if (alone := agreement(logits[:, -1])) < AGREEMENT:
         log.warning("int8 agrees with fp32 on only %.1f%% of the sample, so CPUs will run fp32.", 100 * alone)
         return spec
-    regret = regret_of(logits, log_softmax(logits[:, -1], spans), spans)
     exits = boldest_exits(
         logits,
         spec.exits,

@@ -21,20 +21,21 @@ def boldest_exits(
     exits: Exits,
     spans: Sequence[slice],
     acceptable: Callable[[Floats], bool],
-    regret: Floats,
+    tilt: Floats | float = 0.0,
     shares: Floats | float = 1.0,
-    lowest_price: float = 0,
 ) -> Exits:
     """Lowers the price of a mistake until the scores that result are first unacceptable.
 
     A late exit may be less sure than an early one, since the layers after it would change little. That
-    saves a fifth more layers than one threshold for all, at the same quality. `shares` weigh the texts.
+    saves a fifth more layers than one threshold for all, at the same quality.
+    `tilt` holds the classes' log-weights, and `shares` weigh the texts.
     """
     if len(exits.depths) == 1:
         return exits
-    sureness = confidence(exit_scores(logits, exits, spans), spans)
+    scores = exit_scores(logits, exits, spans)
+    sureness, regret = confidence(scores, spans), _regret(scores + tilt, spans)
     work = np.array([*exits.depths[:-1], exits.depths[-1] - _LAST_LAYER_SAVING]) / exits.depths[-1]
-    for price in _PRICES[lowest_price <= _PRICES]:
+    for price in _PRICES:
         bolder = replace(exits, thresholds=_cheapest(sureness, shares * (work + price * regret)))
         if not acceptable(take_exits(logits, bolder, spans)[0]):
             break
@@ -42,11 +43,11 @@ def boldest_exits(
     return exits
 
 
-def regret_of(scores: Floats, truth: Floats, spans: Sequence[slice]) -> Floats:
-    """By text and exit: how much less likely its answer is than the likeliest, by `truth`."""
+def _regret(scores: Floats, spans: Sequence[slice]) -> Floats:
+    """By text and exit: how much less likely its answer is than the last head's, in the last head's view."""
     regrets = []
     for span in spans:
-        final = np.exp(truth[:, span])
+        final = np.exp(scores[:, -1, span])
         chosen = np.take_along_axis(final, scores[..., span].argmax(axis=-1), axis=1)
         regrets.append((final.max(axis=1, keepdims=True) - chosen) / final.sum(axis=1).mean())
     return np.mean(regrets, axis=0)  # type: ignore[no-any-return]
