@@ -79,7 +79,6 @@ def _speed_up(spec: EncoderSpec, draft: Draft, network: Network, texts: Sequence
         spec.exits,
         spans,
         lambda scores: agreement(scores) >= AGREEMENT,
-        regret,
     )
     scores, taken = take_exits(logits, exits, spans)
     log.info(
