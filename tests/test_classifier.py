@@ -33,7 +33,7 @@ def test_a_prediction_has_the_published_form(bundle):
     first, second, bare = classifier.predict(
         [
             {"id": 2**63, "user": 17, "text": "love the app"},
-            {"user": "17", "text": "app " * 99},
+            {"user": "17", "text": "app " * 9999},
             "love the app",
         ]
     )

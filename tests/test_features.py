@@ -124,7 +124,7 @@ def test_a_retrained_bundle_keeps_the_model_free_part_and_restarts_the_scores():
 
 
 def test_format_1_rows_keep_their_meaning():
-    head = bytes.fromhex("01000000 0000c03f 0700000000000000 0000000000005940 0000000000004940") + bytes(128)
+    head = bytes.fromhex("01000100 0000c03f 0700000000000000 0000000000005940 0000000000004940") + bytes(128)
     (row,) = Layout(["b", "a"]).decode([head + bytes.fromhex("43beb7e8 00004040 00000040 000080bf")])
     assert [row[name] for name in ("activity", "count", "time", "earlier_time")] == [1.5, 7, 100, 50]
     assert [row[name].tolist() for name in ("seen", "mean", "recent")] == [[0, 3], [0, 2], [0, -1]]

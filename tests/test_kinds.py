@@ -11,7 +11,7 @@ from foldstream.manifest import Grams
 from foldstream_export.kinds.ngram_tables import fit_vocabulary
 from foldstream_export.mixing import class_weights, fit_mix
 from foldstream_stream import synthetic
-from tests.encoders import run, save_encoder, train, train_arguments, write_posts
+from tests.encoders import TINY, run, save_encoder, train, train_arguments, write_posts
 from tests.serving import offline
 
 TEXT_ONLY = ("--text=text", "--label=mood", "--id=id")
@@ -85,11 +85,13 @@ def test_word_vectors_set_the_width_and_a_wrong_file_is_named(tmp_path):
     assert np.abs(table - [0.5, 0.25, 1]).max(axis=1).min() < 0.05
 
 
-def test_a_clue_past_the_encoders_limit_is_found(bundle):
-    model, padding = Classifier(bundle).encoder, "the app again " * 25
-    assert model.spec.window_tokens < len(padding.split())
-    reading = model.read([padding + 25 * f"{text} " for text in CLEAR])
-    assert reading.scores.argmax(axis=0).tolist() == [0, 1, 2] and not reading.cut.any()
+def test_a_clue_past_the_encoders_limit_is_learnt_and_found(tmp_path):
+    padding = "the app again " * 25
+    rows = [{"text": padding + text, "mood": mood} for text, mood in CLEAR.items()]
+    encoder = f"--encoder={save_encoder(tmp_path / 'encoder')}"
+    bundle = train(tmp_path, rows * 100, "--text=text", "--label=mood", encoder, *TINY)
+    assert Classifier(bundle).encoder.spec.window_tokens < len(padding.split())
+    assert labels(bundle, [row["text"] for row in rows]) == list(CLEAR.values())
 
 
 def test_a_student_is_served_in_its_teachers_place(tmp_path):

@@ -65,7 +65,7 @@ def test_every_dashboard_query_has_data_in_a_real_prometheus(service, bundle, tm
 
     def query(expression):
         # Each try also sends an event, so that rates have something to show.
-        service.send([{"text": "the app " * 99}])
+        service.send([{"text": "the app " * 9999}])
         expression = expression.replace("$job", "live").replace("$__rate_interval", "1m")
         status, body = http(port, "/api/v1/query?" + urllib.parse.urlencode({"query": expression}))
         values = (
