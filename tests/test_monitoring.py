@@ -51,8 +51,9 @@ def test_every_dashboard_query_has_data_in_a_real_prometheus(service, bundle, tm
     scrape = {"job_name": "live", "static_configs": [{"targets": [f"127.0.0.1:{service.port}"]}]}
     config = {"global": {"scrape_interval": "500ms"}, "rule_files": [str(ALERTS)], "scrape_configs": [scrape]}
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+    paths = "--config.file=prometheus.yml", "--storage.tsdb.path=data"
     prometheus = subprocess.Popen(
-        [executable, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path, stderr=subprocess.DEVNULL
+        [executable, *paths, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path
     )
     service.callback(prometheus.wait)
     service.callback(prometheus.kill)
