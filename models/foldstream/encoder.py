@@ -103,7 +103,8 @@ class Encoder:
             logits, embedding = group.run(stage)
             scores = exit_scores(logits, exits, self._spans, first)
             may_leave = settled(scores, exits, self._spans, first)
-            if (leaving := may_leave.any(axis=1)).any():
+            leaving = np.asarray(may_leave.any(axis=1))
+            if leaving.any():
                 rows, taken = group.places[leaving], may_leave[leaving].argmax(axis=1)
                 reading.scores[rows] = scores[leaving, taken]
                 reading.depth[rows] = np.take(exits.depths, first + taken)

@@ -56,7 +56,7 @@ class Sheet:
         for name, found in places.items():
             if len(found) > 1:
                 raise ValueError(f"{len(found)} columns are named {name!r}. Rename all but one.")
-        records: list[Record] = []
+        records: list[dict[str, str | None]] = []
         empty = 0
         for cells in self.rows if places else ():
             if not "".join(cells).strip():
