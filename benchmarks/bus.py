@@ -78,6 +78,7 @@ def cpu(
                         until(lambda group=group: traffic.committed(kafka, group, "in"), "the first commit")
                         # In routed mode an event is half done once it has been routed.
                         done = traffic.committed(kafka, group, "") / (1 if keyed else 2)
+                        assert done < events, "All were done by the first commit. Use more --events."
                         started, used = time.monotonic(), cpu_seconds(pid)
                         list(_progress(kafka, group, keyed=keyed, total=events))
                         seconds, used = time.monotonic() - started, cpu_seconds(pid) - used

@@ -46,5 +46,7 @@ def cluster(cores: list[int]) -> Iterator[tuple[Kafka, Path]]:
 
 def committed(kafka: Kafka, group: str, ending: str) -> int:
     """The sum of a group's offsets in the topics whose names end so."""
-    offsets = kafka.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)])[group].result()
-    return sum(max(each.offset, 0) for each in offsets.topic_partitions if each.topic.endswith(ending))
+    answer = kafka.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)])[group]
+    # A new broker's coordinator refuses while it loads.
+    offsets = [] if answer.exception() else answer.result().topic_partitions
+    return sum(max(each.offset, 0) for each in offsets if each.topic.endswith(ending))
