@@ -1,19 +1,20 @@
 """How long each interface takes, and how `predict` and `train` grow with their input."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import cyclopts
 import polars as pl
 
 from benchmarks import traffic
+from benchmarks.processes import peak_megabytes
 from foldstream import Classifier
 from foldstream.bundle import Bundle
 from tests.serving import Service
@@ -25,9 +26,14 @@ def _command(*arguments: object) -> float:
     """Returns its peak memory in MB."""
     command = [sys.executable, "-m", "foldstream", *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert not status, command
-    return usage.ru_maxrss * 1024 / 1e6
+    # Polled, since the peak that the kernel reports at a child's end includes its parent's.
+    peak = 0.0
+    while process.poll() is None:
+        with suppress(IndexError):  # It has just ended.
+            peak = peak_megabytes(process.pid)
+        time.sleep(0.005)
+    assert not process.returncode, command
+    return peak
 
 
 def _show(name: str, work: Callable[[], object], rounds: int = 1) -> None:

@@ -1,4 +1,4 @@
-"""Kafka-to-Kafka latency at half of a worker's capacity, and the pause after a worker is killed."""
+"""Kafka-to-Kafka latency at a twentieth and at half of capacity, and the pause after a worker is killed."""
 
 import json
 import threading
@@ -19,7 +19,7 @@ from tests.serving import Service
 def _delays(service: Service, events: Sequence[dict[str, Any]], ids: str, rate: float) -> Any:
     """Seconds from each event's scheduled send until a read_committed consumer has its prediction."""
     kafka, start = service.kafka, time.monotonic() + 1
-    consumer, producer = kafka.consumer(), kafka.producer(linger_ms=0, partitioner="murmur2_random")
+    consumer, producer = kafka.consumer(), kafka.producer(partitioner="murmur2_random")
     consumer.assign(
         [TopicPartition(service.output, each, OFFSET_END) for each in kafka.partitions(service.output)]
     )
@@ -60,12 +60,11 @@ def main(bundle: Path, data: Path, *, seconds: int = 30, threads: int = 1) -> No
                 service.start(bundle, *mode, f"--threads={threads}")
                 _delays(service, take(500), ids, 100)
                 capacity = 4000 / _delays(service, take(4000), ids, 1e9).max()
-                delays = 1000 * _delays(service, take(seconds * capacity / 2), ids, capacity / 2)
-                print(
-                    f"{'Keyed' if mode else 'Routed'}: capacity {capacity:.0f}/s; at half of it, "
-                    f"median {np.median(delays):.0f} ms and p99 {np.percentile(delays, 99):.0f} ms",
-                    flush=True,
-                )
+                print(f"{'Keyed' if mode else 'Routed'}: capacity {capacity:.0f}/s")
+                for rate in (capacity / 20, capacity / 2):
+                    delays = 1000 * _delays(service, take(seconds * rate), ids, rate)
+                    median, p99 = np.percentile(delays, [50, 99])
+                    print(f"  At {rate:.0f}/s: median {median:.0f} ms, p99 {p99:.0f} ms", flush=True)
                 if not mode:
                     victim = service.process
                     service.start(bundle, f"--threads={threads}")
