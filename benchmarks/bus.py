@@ -20,8 +20,7 @@ from tests.kafka import Kafka, http, metric, until
 
 app = cyclopts.App()
 CONTENDERS = {
-    "foldstream, features and CatBoost": ["foldstream", "--stacker"],
-    "the same without metrics": ["foldstream", "--stacker", "--without-metrics"],
+    "foldstream, features and CatBoost": ["foldstream"],
     "Quix Streams, commit every 4,096 events": ["quix", "--commit-every=4096"],
     "Quix Streams, commit every 5 s": ["quix"],
 }
@@ -64,7 +63,7 @@ def cpu(
     peers: bool = True,
 ) -> None:
     """One worker on one core drains a backlog. Time counts from its first commit to its last."""
-    results = defaultdict(list)
+    results, shares, port = defaultdict(list), [], free_port()
     contenders = {name: each for name, each in CONTENDERS.items() if peers or each[0] == "foldstream"}
     with traffic.cluster(traffic.BROKER_CORE) as (kafka, folder), pinned(traffic.BROKER_CORE):
         kafka.create("in", traffic.PARTITIONS)
@@ -72,7 +71,10 @@ def cpu(
         for _ in range(rounds):
             for keyed in (True, False):
                 for name, arguments in contenders.items():
-                    group, options = uuid.uuid4().hex, ["--http=127.0.0.1:0", *["--keyed-by-user"] * keyed]
+                    group, options = (
+                        uuid.uuid4().hex,
+                        [f"--http=127.0.0.1:{port}", *["--keyed-by-user"] * keyed],
+                    )
                     kafka.create(f"{group}-out", traffic.PARTITIONS)
                     with _worker(kafka, folder, bundle, group, *arguments, *options) as pid:
                         until(lambda group=group: traffic.committed(kafka, group, "in"), "the first commit")
@@ -82,6 +84,8 @@ def cpu(
                         started, used = time.monotonic(), cpu_seconds(pid)
                         list(_progress(kafka, group, keyed=keyed, total=events))
                         seconds, used = time.monotonic() - started, cpu_seconds(pid) - used
+                        if arguments[0] == "foldstream":
+                            shares.append(metric(port, "metrics_cpu_seconds") / used)
                     results[name, keyed].append((1e6 * used / (events - done), (events - done) / seconds))
     print(f"| Worker | Keyed, µs | Keyed, events/s | Routed, µs | Routed, events/s |\n{'|---' * 5}|")
     for name in contenders:
@@ -91,13 +95,14 @@ def cpu(
             for run in zip(*results[name, keyed], strict=True)
         ]
         print("| {} | {:.1f} | {:,.0f} | {:.1f} | {:,.0f} |".format(name, *medians))
+    print(f"Metrics took at most {max(shares):.1%} of a foldstream worker's CPU.")
 
 
 @app.command
 def memory(bundle: Path, data: Path, *, events: int = 1_000_000) -> None:
     """A routed backlog in which every event has a new user; then restarts, with and without local state."""
     port, group = free_port(), "memory"
-    arguments = "foldstream", "--stacker", f"--http=127.0.0.1:{port}"
+    arguments = "foldstream", f"--http=127.0.0.1:{port}"
     with traffic.cluster(traffic.BROKER_CORE) as (kafka, folder), pinned(traffic.BROKER_CORE):
         kafka.create("in", traffic.PARTITIONS)
         kafka.send("in", traffic.events(bundle, data, events, events))

@@ -1,12 +1,13 @@
 """The job without an encoder, as a foldstream worker or as a Quix Streams application."""
 
 import math
+import time
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import cyclopts
-from msgspec.structs import replace
 
 from foldstream.bundle import Bundle
 from foldstream_stream.settings import Settings
@@ -15,30 +16,39 @@ app = cyclopts.App()
 
 
 @app.command
-def foldstream(
-    bundle: Path, *, settings: Settings, stacker: bool = False, without_metrics: bool = False
-) -> None:
+def foldstream(bundle: Path, *, settings: Settings) -> None:
     from foldstream.scorer import Scorer
     from foldstream_stream.served import Model, Served
     from foldstream_stream.worker import Worker
     from tests.encoders import ChecksumModel
 
-    manifest = Bundle.open(bundle).manifest
-    scorer = Scorer(Bundle(bundle, manifest if stacker else replace(manifest, stackers={})))
-    if without_metrics:
-        _switch_metrics_off()
-    Worker(settings, Served(Model(ChecksumModel(manifest), scorer))).run()
+    opened = Bundle.open(bundle)
+    _time_the_metrics()
+    Worker(settings, Served(Model(ChecksumModel(opened.manifest), Scorer(opened)))).run()
 
 
-def _switch_metrics_off() -> None:
+def _time_the_metrics() -> None:
+    """Runs differ by more than metrics cost, so they are timed within one. Nested calls count twice."""
     from prometheus_client import Counter, Gauge, Histogram
 
     from foldstream_stream import metrics
     from foldstream_stream.observer import Observer
 
+    spent = [0.0]
+    Gauge("metrics_cpu_seconds", "CPU spent on metrics").set_function(lambda: spent[0])
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            started, result = time.thread_time(), function(*arguments, **options)
+            spent[0] += time.thread_time() - started
+            return result
+
+        return call
+
     hooks = [(Counter, "inc"), (Gauge, "set"), (Histogram, "observe"), (metrics, "count_commit")]
+    hooks += [(kind, "labels") for kind in (Counter, Gauge, Histogram)]
     for owner, name in [*hooks, (Observer, "observe"), (Observer, "refresh")]:
-        setattr(owner, name, lambda *_: None)
+        setattr(owner, name, timed(getattr(owner, name)))
 
 
 @app.command
@@ -59,11 +69,11 @@ def quix(bundle: Path, *, settings: Settings, commit_every: int = 0) -> None:
     )
 
     def update(event: dict[str, Any], state: Any) -> dict[str, Any]:
-        time, length = datetime.fromisoformat(event[str(schema.time)]).timestamp(), len(event[schema.text[0]])
-        count, last, mean_gap, mean, recent, _ = state.get("row") or (0, time, 0.0, 0.0, length, None)
-        gap, id = math.log1p(abs(time - last)), event[str(schema.id)]
+        now, length = datetime.fromisoformat(event[str(schema.time)]).timestamp(), len(event[schema.text[0]])
+        count, last, mean_gap, mean, recent, _ = state.get("row") or (0, now, 0.0, 0.0, length, None)
+        gap, id = math.log1p(abs(now - last)), event[str(schema.id)]
         mean_gap, mean = mean_gap + (gap - mean_gap) / (count + 1), mean + (length - mean) / (count + 1)
-        state.set("row", (count + 1, time, mean_gap, mean, 0.75 * recent + 0.25 * length, id))
+        state.set("row", (count + 1, now, mean_gap, mean, 0.75 * recent + 0.25 * length, id))
         answer = {"label": target.classes[0], "probabilities": dict.fromkeys(target.classes, 0.333333)}
         user = event[str(schema.user)]
         return {

@@ -77,9 +77,9 @@ def main(
                 if name in rivals:
                     trial = others[: max(64, texts // 4)]
                     engine.run([], trial[:16], 8)
-                    sizes[name] = min(
-                        _BATCH_SIZES[device], key=lambda size: engine.run([], trial, size).seconds
-                    )
+                    # Twice over, so that one slow moment does not cost a peer its best size.
+                    tried = [(engine.run([], trial, size).seconds, size) for size in _BATCH_SIZES[device] * 2]
+                    sizes[name] = min(tried)[1]
                 if quality and name != "transformers pipeline":
                     labels[name] = np.array(engine.run(*everything, sizes[name]).labels)
     if labelled:
