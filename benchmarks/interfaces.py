@@ -61,10 +61,10 @@ def usual(bundle: Path, data: Path) -> None:
     with traffic.cluster([0, 1]) as (kafka, folder), Service(kafka, folder) as service:
         ten, classifier = _copies(data, bundle, 10, folder / "ten.csv"), Classifier(bundle)
         time.sleep(10)  # For the broker to settle.
-        _show("`--help`", lambda: _command("--help"), 5)
+        _show("`--help`", lambda: _command("--help"), 15)
         _show("Loading a bundle, after the imports", lambda: Classifier(bundle), 5)
         _show("One text through `Classifier`", lambda: classifier.predict(["My flight is late again"]), 200)
-        _show("`predict`, 10 rows", lambda: _command("predict", bundle, ten), 5)
+        _show("`predict`, 10 rows", lambda: _command("predict", bundle, ten), 15)
         _show("`predict`, the file", lambda: _command("predict", bundle, data, "--out", folder / "out.jsonl"))
         _show("`predict --explain`", lambda: _command("predict", bundle, data, "--explain"))
         _show(
