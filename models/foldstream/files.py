@@ -112,22 +112,24 @@ def _records(
             raise ValueError(f"not a readable {suffix} file: {error}") from None
         sheet = Sheet.of_cells(cells.fill_null("").rows(), wanted)
     else:
-        text = data.decode(encoding).removeprefix("\ufeff")
-        if suffix in (".json", ".jsonl", ".ndjson") or (not suffix and text.lstrip().startswith(("{", "["))):
-            for record in _json_records(text):
+        # Kept as UTF-8: one emoji makes Python spend four bytes on every character of a string.
+        data = data.decode(encoding).removeprefix("\ufeff").encode()
+        if suffix in (".json", ".jsonl", ".ndjson") or (not suffix and data.lstrip()[:1] in (b"{", b"[")):
+            for record in _json_records(data):
                 columns.update(record)
                 yield record
             return
-        sheet = Sheet.of_text(text, wanted, "\t" if suffix == ".tsv" else ",")
+        lines = io.TextIOWrapper(io.BytesIO(data), UTF_8, newline="")
+        sheet = Sheet.of_text(lines, wanted, "\t" if suffix == ".tsv" else ",")
     columns.update(sheet.columns)
     yield from sheet.records(numeric)
 
 
-def _json_records(text: str) -> Iterator[Record]:
+def _json_records(data: bytes) -> Iterator[Record]:
     """JSON Lines, or one array of objects."""
-    is_array = text.lstrip().startswith("[")
+    is_array = data.lstrip().startswith(b"[")
     parts: Iterable[bytes | msgspec.Raw] = (
-        msgspec.json.decode(text, type=list[msgspec.Raw]) if is_array else text.encode().splitlines()
+        msgspec.json.decode(data, type=list[msgspec.Raw]) if is_array else data.splitlines()
     )
     for number, part in enumerate(map(bytes, parts), 1):
         if part.strip():

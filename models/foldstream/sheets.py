@@ -1,7 +1,6 @@
 """A table of text cells as people save it. The columns that are wanted tell where the header is."""
 
 import csv
-import io
 import itertools
 import logging
 import re
@@ -32,8 +31,7 @@ class Sheet:
         return cls(rows[at] if rows else (), rows[at + 1 :], wanted)
 
     @classmethod
-    def of_text(cls, text: str, wanted: Sequence[str], usual: str) -> "Sheet":
-        lines = io.StringIO(text, newline="")
+    def of_text(cls, lines: Iterator[str], wanted: Sequence[str], usual: str) -> "Sheet":
         head = list(itertools.islice(lines, _TITLE_LINES)) or [""]
 
         def split(at: int, separator: str) -> Cells:
