@@ -1,5 +1,7 @@
 """The command root. A subcommand's module is imported only when that subcommand is used."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -42,6 +44,9 @@ for place, (name, (target, summary)) in enumerate(COMMANDS.items()):
 
 
 def main() -> None:
+    # Collecting during imports and at exit is a third of a short command's time.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
     logging.basicConfig(format="%(message)s")
     for package in PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
