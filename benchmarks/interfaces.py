@@ -84,6 +84,28 @@ def usual(bundle: Path, data: Path) -> None:
 
 
 @app.command
+def training(data: Path, recipe: Path, *, rows: int = 1000) -> None:
+    """Each stage of `train` on the file's first rows, timed by the log line that ends it."""
+    ends = {
+        "Training ": "Reading, checks and loading the encoder",
+        ", epoch ": "The folds",
+        "graph's probabilities": "The refit, and exporting and checking graphs",
+        "Wrote bundle": "Exits, stacker and scores",
+    }
+    with tempfile.TemporaryDirectory() as name:
+        pl.read_csv(data, infer_schema=False).head(rows).write_csv(table := Path(name) / "a.csv")
+        arguments = "-m", "foldstream", "train", table, "--recipe", recipe, "--out", Path(name) / "bundle"
+        started, ended = time.perf_counter(), {}
+        with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.PIPE, text=True) as process:
+            for line in process.stderr or ():
+                ended |= {stage: time.perf_counter() for mark, stage in ends.items() if mark in line}
+        assert not process.returncode
+    for stage, moment in {**ended, "The report": time.perf_counter()}.items():
+        print(f"| {stage} | {moment - started:.1f} |")
+        started = moment
+
+
+@app.command
 def growth(bundle: Path, data: Path, recipe: Path) -> None:
     """With `tfidf`, so that the encoder's steady cost hides nothing."""
     size = len(pl.read_csv(data, infer_schema=False))
