@@ -90,8 +90,9 @@ def test_a_clue_past_the_encoders_limit_is_learnt_and_found(tmp_path):
     rows = [{"text": padding + text, "mood": mood} for text, mood in CLEAR.items()]
     encoder = f"--encoder={save_encoder(tmp_path / 'encoder')}"
     bundle = train(tmp_path, rows * 100, "--text=text", "--label=mood", encoder, *TINY)
-    assert Classifier(bundle).encoder.spec.window_tokens < len(padding.split())
-    assert labels(bundle, [row["text"] for row in rows]) == list(CLEAR.values())
+    model, texts = Classifier(bundle).encoder, [row["text"] for row in rows]
+    assert model.spec.window_tokens < len(padding.split())
+    assert labels(bundle, texts) == list(CLEAR.values()) and not model.read(texts).cut.any()
 
 
 def test_a_student_is_served_in_its_teachers_place(tmp_path):
