@@ -71,10 +71,8 @@ def cpu(
         for _ in range(rounds):
             for keyed in (True, False):
                 for name, arguments in contenders.items():
-                    group, options = (
-                        uuid.uuid4().hex,
-                        [f"--http=127.0.0.1:{port}", *["--keyed-by-user"] * keyed],
-                    )
+                    group = uuid.uuid4().hex
+                    options = [f"--http=127.0.0.1:{port}", *["--keyed-by-user"] * keyed]
                     kafka.create(f"{group}-out", traffic.PARTITIONS)
                     with _worker(kafka, folder, bundle, group, *arguments, *options) as pid:
                         until(lambda group=group: traffic.committed(kafka, group, "in"), "the first commit")

@@ -35,7 +35,7 @@ PACKAGES = ("foldstream", "foldstream_export", "foldstream_stream")
 app = App(
     name="foldstream",
     help="Classify live feeds of tweets or reviews.",
-    help_format="plaintext",  # Markdown would double the time of --help.
+    help_format="plaintext",  # Importing a Markdown renderer slows --help.
     default_parameter=Parameter(negative=()),
     config=[settings_from_environment, settings_from_file],
 )
