@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from confluent_kafka import ConsumerGroupTopicPartitions
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError
 
 from benchmarks.processes import pinned
 from foldstream.bundle import Bundle
@@ -20,6 +20,11 @@ from tests.kafka import Kafka
 PARTITIONS = 8
 WORKER_CORE, BROKER_CORE = [0], [1]
 _SCATTER = 2_654_435_761
+_LOADING = (
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.NOT_COORDINATOR,
+)
 
 
 def events(bundle: Path, data: Path, count: int, users: int, first: int = 0) -> Iterator[dict[str, Any]]:
@@ -48,5 +53,8 @@ def committed(kafka: Kafka, group: str, ending: str) -> int:
     """The sum of a group's offsets in the topics whose names end so."""
     answer = kafka.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)])[group]
     # A new broker's coordinator refuses while it loads.
-    offsets = [] if answer.exception() else answer.result().topic_partitions
-    return sum(max(each.offset, 0) for each in offsets if each.topic.endswith(ending))
+    if (error := answer.exception()) and error.args[0].code() in _LOADING:
+        return 0
+    return sum(
+        max(each.offset, 0) for each in answer.result().topic_partitions if each.topic.endswith(ending)
+    )

@@ -124,6 +124,36 @@ def test_history_warms_rows_once_and_an_erased_user_stays_erased(service, bundle
     assert found["u2"]["history"] == sum(post["user"] == "u2" for post in posts)
 
 
+def test_a_user_in_two_partitions_has_a_row_in_each(service, bundle, posts):
+    ours = [post | {"user": "u"} for post in posts[:40]]
+    service.kafka.create(service.input, 2)
+    records = [{"value": json.dumps(post), "key": "u", "partition": n % 2} for n, post in enumerate(ours)]
+    service.kafka.send(service.input, records)
+    service.start(bundle, "--keyed-by-user")
+    assert service.predictions(len(ours)) == offline(bundle, ours[::2]) | offline(bundle, ours[1::2])
+
+
+def test_recovery_waits_for_rows_behind_an_open_transaction(service, bundle, posts, tmp_path):
+    kafka = service.kafka
+    service.start(bundle, "--partitions=1")
+    stranger = kafka.producer(transactional_id=service.input)
+    stranger.init_transactions(60)
+    stranger.begin_transaction()
+    stranger.produce(f"{service.group}-rows", b"never committed", b"u1")
+    stranger.flush(60)
+    service.send(posts[:200])
+    service.predictions(200)
+    service.stop()
+    shutil.rmtree(tmp_path / "state")
+    service.send(posts[200:])
+    service.start(bundle, wait=False)
+    until(lambda: "foldstream_lost_offsets_total{" in http(service.port, "/metrics")[1], "the takeover")
+    time.sleep(2)
+    assert http(service.port, "/readyz")[0] == 503
+    stranger.abort_transaction(60)
+    assert service.predictions(len(posts)) == offline(bundle, posts)
+
+
 def test_idle_rows_expire_by_event_time(service, bundle):
     service.start(bundle, "--expire-days=1", "--partitions=1")
     start = time.time() - 10 * 86_400

@@ -1,5 +1,6 @@
 """Opens the Kafka clients that are not a worker's consumer or producers."""
 
+import asyncio
 import logging
 import ssl
 from collections.abc import AsyncIterator
@@ -28,10 +29,16 @@ class Unreachable(FoldstreamError):
     """No broker answers."""
 
 
+async def start(client: Any) -> None:
+    await client.start()
+    # Stopping a client whose background task has not run yet raises CancelledError.
+    await asyncio.sleep(0)
+
+
 @asynccontextmanager
 async def _opened(client: Any, cluster: Cluster) -> AsyncIterator[Any]:
     try:
-        await client.start()
+        await start(client)
         yield client
     except KafkaConnectionError:
         raise await _diagnosis(cluster) from None
@@ -69,5 +76,5 @@ def producer(cluster: Cluster, **options: Any) -> Any:
 def reader(cluster: Cluster, *topics: str, **options: Any) -> Any:
     """Reads committed records, outside any group."""
     defaults = {"auto_offset_reset": "earliest", "fetch_max_wait_ms": 100, "enable_auto_commit": False}
-    options = cluster.client_options() | defaults | options
-    return _opened(AIOKafkaConsumer(*topics, isolation_level="read_committed", **options), cluster)
+    options = cluster.client_options() | defaults | {"isolation_level": "read_committed"} | options
+    return _opened(AIOKafkaConsumer(*topics, **options), cluster)

@@ -32,16 +32,15 @@ async def resend(cluster: Cluster, topic: str) -> int:
         producers = {}
         # All before any offset is read, so that a run that was interrupted is settled first.
         for number in partitions:
-            producers[number] = Transactions(
-                cluster, _group(topic), TopicPartition(topic, number), _BATCH_BYTES
-            )
+            producers[number] = Transactions(cluster, _group(topic), f"{topic}:{number}", _BATCH_BYTES)
             stack.push_async_callback(producers[number].close)
             await producers[number].start()
         async for letters in waiting(cluster, topic):
             for number in {letter.partition for letter in letters}:
                 ours = [letter for letter in letters if letter.partition == number]
                 originals = _originals(ours)
-                await producers[number].commit(originals, ours[-1].offset + 1)
+                reached = {TopicPartition(topic, number): (ours[-1].offset + 1, "")}
+                await producers[number].commit(originals, reached)
                 sent += sum(map(len, originals.values()))
     return sent
 

@@ -1,8 +1,9 @@
 """What is done with records: routing them by user, or scoring them. No Kafka client is touched here."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from foldstream.aggregates import DAY, Expiry
 from foldstream.errors import FoldstreamError
@@ -20,6 +21,13 @@ from foldstream_stream.table import TablePartition
 from foldstream_stream.topics import Topic, Topics
 
 
+class Work(NamedTuple):
+    """Prepared records of one partition, and that partition's rows."""
+
+    parsed: Parsed
+    table: TablePartition | None
+
+
 class Job(Protocol):
     name: str
     source: Topic
@@ -27,8 +35,8 @@ class Job(Protocol):
     def prepare(self, partitions: Sequence[Sequence[Any]]) -> list[Parsed]:
         """The work that needs no rows. It spans partitions, and runs off the event loop."""
 
-    def finish(self, parsed: Parsed, table: TablePartition | None, outbox: Outbox) -> None:
-        """The work for one partition's transaction."""
+    def finish(self, work: Sequence[Work], outbox: Outbox) -> None:
+        """The work for one transaction. It is all for one model, and in order within each partition."""
 
 
 class Routing:
@@ -42,8 +50,9 @@ class Routing:
         model = self._served.model
         return [Parsed.of(Inbound.of(records), model, self._codec, self._topics) for records in partitions]
 
-    def finish(self, parsed: Parsed, table: TablePartition | None, outbox: Outbox) -> None:
+    def finish(self, work: Sequence[Work], outbox: Outbox) -> None:
         name, count, limit = self._routed.name, self._routed.partitions, self._routed.max_bytes
+        parsed = Parsed.join([each.parsed for each in work])
         for run, erasure in parsed.runs():
             users = zip([event.user for event in parsed.events[run]], parsed.records[run], strict=True)
             for user, record in [*users, erasure] if erasure else users:
@@ -76,25 +85,44 @@ class Scoring:
             _read(parts, [event.text for part in parts for event in part.events])
         return parts
 
-    def finish(self, parsed: Parsed, table: TablePartition | None, outbox: Outbox) -> None:
-        scorer = parsed.model.scorer
+    def finish(self, work: Sequence[Work], outbox: Outbox) -> None:
+        by_table = defaultdict(list)
+        for parsed, table in work:
+            by_table[table].append(parsed)
+        parts = {table: Parsed.join(each) for table, each in by_table.items()}
+        rows = {table: table.rows_of(parsed.users()) for table, parsed in parts.items() if table}
+        all_rows = {user: row for each in rows.values() for user, row in each.items()}
+        if len(all_rows) < sum(map(len, rows.values())):
+            # Producers put one user in two partitions. Each has its own row, so they cannot share a step.
+            for table, parsed in parts.items():
+                self.finish([Work(parsed, table)], outbox)
+            return
+        whole = Parsed.join(list(parts.values()))
+        scorer = whole.model.scorer
         expiry = Expiry(self._expire_days * DAY, time.time() + DAY) if self._expire_days else None
-        rows = table.rows_of(parsed.events) if table else {}
+        self._score(whole, all_rows, expiry, outbox)
+        for table, users in rows.items():
+            changed = outbox.rows[table.changelog] = {user: all_rows[user] for user in users}
+            if expiry or scorer.manifest.joining:
+                clock, swept = table.sweep([event.time for event in parts[table].events])
+                for user, row in _aged(swept, clock, scorer, expiry).items():
+                    changed.setdefault(user, row)
+
+    def _score(
+        self, parsed: Parsed, rows: dict[str, bytes | None], expiry: Expiry | None, outbox: Outbox
+    ) -> None:
+        """Brings `rows` up to date."""
+        scorer = parsed.model.scorer
         for run, erasure in parsed.runs():
             if parsed.reading and (events := parsed.events[run]):
                 reading = parsed.reading.take(run)
                 answers, new_rows = scorer.step(events, reading, rows, expiry)
                 outbox.scored.append(Scored(scorer.manifest, events, reading, answers.probabilities))
                 rows.update(new_rows)
-                outbox.rows.update(new_rows)
                 self._publish(scorer.predictions(events, answers), parsed.records[run], outbox)
-            if erasure and table:
-                rows[erasure[0]] = outbox.rows[erasure[0]] = None
+            if erasure and erasure[0] in rows:
+                rows[erasure[0]] = None
                 outbox.outcomes["erasure"] += 1
-        if table and (expiry or scorer.manifest.joining):
-            clock, swept = table.sweep([event.time for event in parsed.events])
-            for user, row in _aged(swept, clock, scorer, expiry).items():
-                outbox.rows.setdefault(user, row)
 
     def _publish(self, predictions: list[dict[str, Any]], records: Sequence[Inbound], outbox: Outbox) -> None:
         encode, name, count = self._codec.encode, self._topics.output.name, self._topics.output.partitions

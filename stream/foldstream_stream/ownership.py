@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shutil
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,9 @@ from aiokafka.errors import KafkaError
 
 from foldstream.errors import FoldstreamError
 from foldstream_stream import metrics
+from foldstream_stream.committer import Committer
 from foldstream_stream.faust_hooks.reader import Reader
+from foldstream_stream.jobs import Job
 from foldstream_stream.lanes import Lane
 from foldstream_stream.observer import Observer
 from foldstream_stream.records import Outbox, key_hash
@@ -47,6 +50,8 @@ class Ownership:
     def __post_init__(self) -> None:
         self.serving = False
         self._lanes: list[Lane] = []
+        self._committer: Committer | None = None
+        self._fenced: dict[str, asyncio.Task[None]] = {}
         self._takeover: asyncio.Task[None] | None = None
         self._revoking = asyncio.Lock()
 
@@ -68,24 +73,40 @@ class Ownership:
                 stage.lanes = []
                 stage.wake()
             lanes, self._lanes = self._lanes, []
-            await asyncio.gather(*(lane.close() for lane in lanes))
+            if self._committer:
+                committer, self._committer = self._committer, None
+                await committer.close()
+            for lane in lanes:
+                if lane.table:
+                    lane.table.store.close()
 
     async def _take_over(self, partitions: list[TopicPartition], generation: int) -> None:
         started = time.monotonic()
+        # A new id each time, since the next owners will fence it while this worker may be serving again.
+        transactions = self._transactions(uuid.uuid4().hex)
+        committer = self._committer = Committer(
+            transactions, self.topics.dead, self.watchdog, self._committed
+        )
+        self._fenced.clear()
         try:
             with self.watchdog.expecting(_TAKEOVER):
+                # Before any claim names it: started after being fenced, it would write again.
+                await transactions.start()
                 for stage in self.stages:
-                    await self._open_all(stage, [p for p in partitions if p.topic == stage.topic], generation)
+                    owned = [each for each in partitions if each.topic == stage.topic]
+                    await self._open_all(stage, owned, committer, generation)
         except _Revoked:
             return
         self.serving = True
         metrics.RECOVERY_SECONDS.set(time.monotonic() - started)
-        owned = (
+        served = (
             f"{stage.topic} {sorted(lane.source.partition for lane in stage.lanes)}" for stage in self.stages
         )
-        log.info("Serving %s, after %.1f s.", " and ".join(owned), time.monotonic() - started)
+        log.info("Serving %s, after %.1f s.", " and ".join(served), time.monotonic() - started)
 
-    async def _open_all(self, stage: Stage, partitions: list[TopicPartition], generation: int) -> None:
+    async def _open_all(
+        self, stage: Stage, partitions: list[TopicPartition], committer: Committer, generation: int
+    ) -> None:
         topics, scoring = self.topics, stage is self.stages[0]
         if scoring and topics.changelog:
             count = max((each.partition + 1 for each in partitions), default=0)
@@ -95,68 +116,92 @@ class Ownership:
                 shutil.rmtree(stale, ignore_errors=True)
         metrics.LOST.labels(stage.topic)  # From zero, or the first loss would show as no increase.
         await self._confirm(generation)
-        written = (topics.output, topics.dead, topics.routed, topics.changelog)
-        max_bytes = min(topic.max_bytes for topic in written if topic)
-
-        def committed(outbox: Outbox) -> None:
-            metrics.count_commit(outbox.outcomes, outbox.timestamps)
-            for scored in outbox.scored:
-                self.observer.observe(scored)
-            stage.alive()
-
-        lanes = []
-        for source in partitions:
-            transactions = Transactions(self.settings, self.settings.group_id, source, max_bytes)
-            lanes.append(Lane(source, stage.job, transactions, topics.dead, self.watchdog, committed))
+        lanes = [Lane(source, stage.job, committer.submit) for source in partitions]
         self._lanes += lanes
-        opening = (self._open(stage, lane, generation, with_table=scoring) for lane in lanes)
+        opening = (self._open(stage, lane, committer, generation) for lane in lanes)
         for outcome in await asyncio.gather(*opening, return_exceptions=True):
             if outcome:
                 raise outcome
 
-    async def _open(self, stage: Stage, lane: Lane, generation: int, *, with_table: bool) -> None:
+    async def _open(self, stage: Stage, lane: Lane, committer: Committer, generation: int) -> None:
         """The order matters.
 
-        1. Start the producer. That fences the last owner, and settles its open transaction.
-        2. Confirm membership. A worker that was frozen before step 1 has just fenced the rightful owner,
-           and must write nothing.
-        3. Recover the rows. Nobody else can add to the changelog now.
-        4. Read the committed offset, which is as far as those rows reach.
+        1. Start the producer that is named after the partition. Nobody who came earlier can claim it now.
+        2. Read which producer committed the partition's offset.
+        3. Confirm membership. A worker that was frozen before this step must write nothing.
+        4. Fence that producer, which settles its open transaction.
+        5. Recover the rows. Nobody else can add to the changelog now.
+        6. Read the offset again. It is as far as those rows reach.
+        7. Claim the partition: through the producer of step 1, commit that offset in the committer's name.
         """
-        await lane.transactions.start()
-        await self._confirm(generation)
-        if with_table and (changelog := self.topics.changelog):
-            folder = self._store_folder(lane.source)
-            lane.table = TablePartition(changelog, lane.source.partition, self.topics.lineage, folder)
-            await lane.table.recover(self.settings, self._recovering)
-        offset = await self.reader().committed(lane.source)
-        if offset is None:
-            offset = await self._begin(lane)
+        source = lane.source
+        claim = self._transactions(f"{source.topic}:{source.partition}")
+        await claim.start()
+        try:
+            _, writer = await self.reader().committed(source)
+            await self._confirm(generation)
+            await self._fence(writer)
+            if stage is self.stages[0] and (changelog := self.topics.changelog):
+                folder = self._store_folder(source)
+                lane.table = TablePartition(changelog, source.partition, self.topics.lineage, folder)
+                await lane.table.recover(self.settings, self._recovering)
+            outbox, (offset, _) = Outbox(self.topics.dead), await self.reader().committed(source)
+            if offset is None:
+                if lane.table:
+                    outbox.rows[lane.table.changelog] = self._first_rows(lane.table)
+                offset = await self.reader().first_offset(source)
+            self._check_assigned()
+            await committer.commit(outbox, {lane: offset}, claim)
+        except _Revoked:
+            await claim.close()
+            raise
+        await claim.close()
         self._check_assigned()
-        lane.committed = lane.submitted = offset
+        lane.submitted = offset
         stage.lanes.append(lane)
         await self.reader().follow(lane, generation)
         stage.alive()
 
-    async def _begin(self, lane: Lane) -> int:
-        """A partition's first commit: its first offset, and its rows from --history."""
-        outbox = Outbox(self.topics.dead)
-        if lane.table:
-            if lane.table.store.scan(b"", 1):
-                raise FoldstreamError(
-                    f"The group {self.settings.group_id} has rows but no offsets. Kafka drops those of "
-                    "a group that is long idle. Reading from the start would count events twice. Set the "
-                    "group's offsets with kafka-consumer-groups, or start a new --group."
-                )
-            # With the user's own keys the partitioner is unknown, so each partition gets every row.
-            routed, partition = self.topics.routed, lane.source.partition
-            for user, row in self.history.items():
-                if not routed or key_hash(user.encode()) % routed.partitions == partition:
-                    outbox.rows[user] = row
-        offset = await self.reader().first_offset(lane.source)
-        self._check_assigned()
-        await lane.commit(outbox, offset)
-        return offset
+    async def _fence(self, writer: str) -> None:
+        async def start_in_its_place() -> None:
+            transactions = self._transactions(writer.removeprefix(prefix))
+            await transactions.start()
+            await transactions.close()
+
+        # Offsets that another tool has set name no producer.
+        if writer.startswith(prefix := f"{self.settings.group_id}:"):
+            if writer not in self._fenced:
+                self._fenced[writer] = spawn(start_in_its_place())
+            await self._fenced[writer]
+
+    def _first_rows(self, table: TablePartition) -> dict[str, bytes | None]:
+        """A new partition's rows from --history."""
+        if table.store.scan(b"", 1):
+            raise FoldstreamError(
+                f"The group {self.settings.group_id} has rows but no offsets. Kafka drops those of "
+                "a group that is long idle. Reading from the start would count events twice. Set the "
+                "group's offsets with kafka-consumer-groups, or start a new --group."
+            )
+        # With the user's own keys the partitioner is unknown, so each partition gets every row.
+        routed, partition = self.topics.routed, table.changelog.partition
+        return {
+            user: row
+            for user, row in self.history.items()
+            if not routed or key_hash(user.encode()) % routed.partitions == partition
+        }
+
+    def _transactions(self, name: str) -> Transactions:
+        written = (self.topics.output, self.topics.dead, self.topics.routed, self.topics.changelog)
+        max_bytes = min(topic.max_bytes for topic in written if topic)
+        return Transactions(self.settings, self.settings.group_id, name, max_bytes)
+
+    def _committed(self, outbox: Outbox, jobs: set[Job]) -> None:
+        metrics.count_commit(outbox.outcomes, outbox.timestamps)
+        for scored in outbox.scored:
+            self.observer.observe(scored)
+        for stage in self.stages:
+            if stage.job in jobs:
+                stage.alive()
 
     async def _confirm(self, generation: int) -> None:
         while True:

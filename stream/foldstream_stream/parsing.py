@@ -50,15 +50,18 @@ class Parsed:
 
     @classmethod
     def join(cls, parts: Sequence["Parsed"]) -> "Parsed":
+        """Without their rejects."""
         whole = cls(parts[0].model)
         for part in parts:
             whole.erasures += [(len(whole.events) + at, user, record) for at, user, record in part.erasures]
             whole.records += part.records
             whole.events += part.events
-            whole.rejected += part.rejected
         readings = [part.reading for part in parts if part.reading]
         whole.reading = Reading.join(readings) if readings else None
         return whole
+
+    def users(self) -> set[str]:
+        return {event.user for event in self.events if event.user} | {user for _, user, _ in self.erasures}
 
     def runs(self) -> list[tuple[slice, tuple[str, Inbound] | None]]:
         """Stretches of events, each with the erasure that follows it."""

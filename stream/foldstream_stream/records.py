@@ -94,8 +94,8 @@ class Outbox:
 
     def __init__(self, dead: Topic) -> None:
         self.records: dict[tuple[str, int], list[Outgoing]] = defaultdict(list)
-        self.rows: dict[str, bytes | None] = {}
-        """Changed rows. None deletes one."""
+        self.rows: dict[tuple[str, int], dict[str, bytes | None]] = defaultdict(dict)
+        """Changed rows, by changelog partition. None deletes one."""
         self.outcomes: Counter[str] = Counter()
         self.timestamps: list[int] = []
         """Of the input records that got a prediction."""

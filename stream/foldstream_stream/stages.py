@@ -88,10 +88,10 @@ class Stage:
 
     async def _read_joined(self, lanes: Sequence[Lane], prepared: Sequence[Parsed]) -> None:
         """These texts come partly from the rows, so the batches before must have been committed."""
-        for lane in lanes:
-            await lane.idle()
+        while any(lane.uncommitted > lane.unprepared and not lane.closed for lane in lanes):
+            await self._change()
         rows = [
-            lane.table.rows_of(parsed.events) if lane.table and not lane.closed else {}
+            lane.table.rows_of(parsed.users()) if lane.table and not lane.closed else {}
             for lane, parsed in zip(lanes, prepared, strict=True)
         ]
         await asyncio.get_running_loop().run_in_executor(self._executor, read_joined, prepared, rows)

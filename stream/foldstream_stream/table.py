@@ -3,12 +3,11 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from aiokafka import TopicPartition
 
-from foldstream.schema import Event
 from foldstream_stream import clients
 from foldstream_stream.cluster import Cluster
 from foldstream_stream.lineage import RESERVED
@@ -30,9 +29,12 @@ class TablePartition:
     async def recover(self, cluster: Cluster, progress: Callable[[int], None]) -> None:
         """Reads the changelog to its end. The partition's last owner must have been fenced."""
         changelog = self.changelog
-        async with clients.reader(cluster, max_partition_fetch_bytes=2 << 20) as reader:
+        # The very end: committed rows can lie behind a transaction that nobody fenced, until it times out.
+        async with clients.reader(cluster, isolation_level="read_uncommitted") as reader:
             reader.assign([changelog])
             end = (await reader.end_offsets([changelog]))[changelog]
+        async with clients.reader(cluster, max_partition_fetch_bytes=2 << 20) as reader:
+            reader.assign([changelog])
             if self.store.offset > end:
                 self.store.wipe("it is ahead of the changelog")
             reader.seek(changelog, self.store.offset)
@@ -44,8 +46,7 @@ class TablePartition:
                     self.store.write(rows, position)
                     progress(len(records))
 
-    def rows_of(self, events: Iterable[Event]) -> dict[str, bytes | None]:
-        users = list({event.user for event in events if event.user})
+    def rows_of(self, users: Collection[str]) -> dict[str, bytes | None]:
         return dict(zip(users, self.store.get([user.encode() for user in users]), strict=True))
 
     def changes(self, rows: Mapping[str, bytes | None]) -> list[Outgoing]:

@@ -1,4 +1,4 @@
-"""One partition's transactional producer."""
+"""A transactional producer."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaProducer, TopicPartition
 
+from foldstream_stream import clients
 from foldstream_stream.cluster import Cluster
 from foldstream_stream.records import Outgoing
 
@@ -14,32 +15,32 @@ Destination = tuple[str, int]
 
 
 class Transactions:
-    """Its id names the partition and not the worker, so starting it fences the partition's last owner."""
-
-    def __init__(self, cluster: Cluster, group: str, source: TopicPartition, max_bytes: int) -> None:
-        self._source, self._group = source, group
+    def __init__(self, cluster: Cluster, group: str, name: str, max_bytes: int) -> None:
+        self.id, self._group = f"{group}:{name}", group
         self._producer = AIOKafkaProducer(
             **cluster.client_options(),
-            transactional_id=f"{self._group}:{source.topic}:{source.partition}",
+            transactional_id=self.id,
             max_batch_size=min(max_bytes, _LARGEST_BATCH),
             retry_backoff_ms=20,
         )
 
     async def start(self) -> None:
-        """Returns once the last owner's open transaction has been aborted or completed."""
-        await self._producer.start()
+        """Fences the last producer with this id. Returns once its open transaction is aborted or complete."""
+        await clients.start(self._producer)
 
     async def close(self) -> None:
         await self._producer.stop()
 
     async def commit(
-        self, records: Mapping[Destination, Sequence[Outgoing]], offset: int
+        self,
+        records: Mapping[Destination, Sequence[Outgoing]],
+        offsets: Mapping[TopicPartition, tuple[int, str]],
     ) -> dict[Destination, int]:
-        """Writes the records and the source's next offset, all or none. Returns where each destination ends.
+        """Writes the records and the offsets with their metadata, or none. Returns each destination's end.
 
         1. Begin.
         2. Send the records.
-        3. Send the offset.
+        3. Send the offsets.
         4. Wait for every record's acknowledgement: aiokafka would commit even after a failed send.
         5. Commit.
 
@@ -48,7 +49,7 @@ class Transactions:
         producer = self._producer
         await producer.begin_transaction()
         sent = [await self._send(destination, outgoing) for destination, outgoing in records.items()]
-        await producer.send_offsets_to_transaction({self._source: offset}, self._group)
+        await producer.send_offsets_to_transaction(dict(offsets), self._group)
         ends = {}
         for destination, (receipts, last_count) in zip(records, sent, strict=True):
             ends[destination] = (await asyncio.gather(*receipts))[-1].offset + last_count

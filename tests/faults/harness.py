@@ -15,7 +15,7 @@ from foldstream_stream.broker import Broker
 from foldstream_stream.settings import Settings
 from tests.faults.audit import audit
 from tests.faults.load import Load
-from tests.faults.workers import STEPS, WorkerProcess
+from tests.faults.workers import STEPS, TAKEOVER_STEPS, WorkerProcess
 from tests.kafka import Kafka, until
 
 PARTITIONS = 4
@@ -43,7 +43,7 @@ class Harness(ExitStack):
             **{f"fail: {step}": partial(self.fail_at, step) for step in STEPS},
             "freeze at random": partial(self.freeze, None),
             "freeze before the commit": partial(self.freeze, "freeze before the commit"),
-            "freeze before the producer starts": self.freeze_newcomer,
+            **{step: partial(self.freeze_newcomer, step) for step in TAKEOVER_STEPS},
             "scale 1-3-1": self.scale,
             "rolling restart": self.roll,
             "kill the broker": self.kill_broker,
@@ -140,8 +140,8 @@ class Harness(ExitStack):
         exitcode = self._wake(zombie)
         assert exitcode == 1 or not order, "the broker must fence a commit from before the freeze"
 
-    def freeze_newcomer(self):
-        self._wake(self.start(1, "freeze before the producer starts"))
+    def freeze_newcomer(self, step):
+        self._wake(self.start(1, step))
 
     def _wake(self, zombie):
         """Once its successor is serving. It is then fenced, or else rejoins and is stopped."""

@@ -16,6 +16,8 @@ from aiokafka.errors import KafkaError
 from foldstream.bundle import Bundle
 from foldstream.scorer import Scorer
 from foldstream_stream.broker import HOST, free_port
+from foldstream_stream.committer import Committer
+from foldstream_stream.ownership import Ownership
 from foldstream_stream.served import Model, Served
 from foldstream_stream.store import Store
 from foldstream_stream.transactions import Transactions
@@ -33,6 +35,11 @@ COMMIT_STEPS = {
     "after the offsets": (AIOKafkaProducer, "send_offsets_to_transaction"),
     "before the commit": (AIOKafkaProducer, "commit_transaction"),
     "after the commit": (AIOKafkaProducer, "commit_transaction"),
+}
+TAKEOVER_STEPS = {
+    "freeze before the producer starts": (Ownership, "_open"),
+    "freeze before the fence": (Ownership, "_fence"),
+    "freeze before the claim": (Committer, "commit"),
 }
 STEPS = [*COMMIT_STEPS, "after the local write", "failed send"]
 
@@ -124,7 +131,8 @@ def _install_faults(ordered):
     for fault, (owner, name) in COMMIT_STEPS.items():
         around(owner, name, fault)
     around(AIOKafkaProducer, "commit_transaction", "freeze before the commit", signal.SIGSTOP)
-    around(Transactions, "start", "freeze before the producer starts", signal.SIGSTOP)
+    for fault, (owner, name) in TAKEOVER_STEPS.items():
+        around(owner, name, fault, signal.SIGSTOP)
 
     write, send_batch = Store.write, AIOKafkaProducer.send_batch
 

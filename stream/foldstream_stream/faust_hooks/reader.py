@@ -91,8 +91,10 @@ class Reader(AIOKafkaConsumerThread):
         return for_code(response.error_code) in (NoError, RebalanceInProgressError)
 
     @_in_thread
-    async def committed(self, partition: TopicPartition) -> int | None:
-        return await self._consumer.committed(partition)  # type: ignore[no-any-return]
+    async def committed(self, partition: TopicPartition) -> tuple[int | None, str]:
+        """The group's offset, and the metadata that aiokafka's own `committed` drops."""
+        found = (await self._consumer._coordinator.fetch_committed_offsets([partition])).get(partition)
+        return (found.offset, found.metadata or "") if found and found.offset >= 0 else (None, "")
 
     @_in_thread
     async def first_offset(self, partition: TopicPartition) -> int:
