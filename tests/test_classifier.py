@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -104,9 +105,18 @@ def test_a_damaged_file_is_refused(bundle, tmp_path):
         Classifier(copy, device="cpu")
 
 
+def test_a_bundle_of_format_1_answers_as_it_did(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "released" / "bundle-format-1.zip", tmp_path)
+    stored = json.loads((tmp_path / "answers.json").read_text())
+    found = Classifier(tmp_path / "bundle", device="cpu").predict(stored["posts"])
+    for now, then in zip(found, stored["predictions"], strict=True):
+        ours, theirs = (each.pop("predictions")["mood"]["probabilities"] for each in (now, then))
+        assert now == then and ours == pytest.approx(theirs, abs=0.02)
+
+
 def test_a_later_format_or_another_folder_is_refused(bundle, tmp_path):
-    with pytest.raises(FoldstreamError, match="format 2"):
-        Classifier(edit_manifest(bundle, tmp_path, lambda manifest: manifest.update(format=2)))
+    with pytest.raises(FoldstreamError, match="format 3"):
+        Classifier(edit_manifest(bundle, tmp_path, lambda manifest: manifest.update(format=3)))
     with pytest.raises(FoldstreamError, match="not a bundle"):
         Classifier(tmp_path)
 

@@ -9,13 +9,13 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from foldstream import Classifier, FoldstreamError
 from foldstream.manifest import Grams
 from foldstream_export.kinds.ngram_tables import fit_vocabulary
-from foldstream_export.mixing import class_weights, fit_mix
+from foldstream_export.mixing import class_weights, fit_calibration, fit_mix
 from foldstream_stream import synthetic
 from tests.encoders import TINY, run, save_encoder, train, train_arguments, write_posts
 from tests.serving import offline
 
 TEXT_ONLY = ("--text=text", "--label=mood", "--id=id")
-KINDS = ("bow", "tfidf:characters", "fasttext", "rnn", "rcnn:characters")
+KINDS = ("bow", "tfidf:characters", "keywords", "title", "fasttext", "rnn", "rcnn:characters")
 CLEAR = {
     "the app is terrible": "negative",
     "question about the refund": "neutral",
@@ -43,7 +43,7 @@ def test_each_kind_learns_and_ignores_batch_mates(tmp_path, posts, options):
 def test_all_kinds_together_answer_on_kafka_as_offline(tmp_path, service, posts):
     encoders = [f"--encoder={kind}" for kind in (save_encoder(tmp_path / "encoder"), *KINDS)]
     bundle = train(tmp_path, synthetic.posts(400), *synthetic.COLUMNS, *encoders, "--epochs=2", "--folds=2")
-    assert len(Classifier(bundle).manifest.blend.weights) == 6
+    assert len(Classifier(bundle).manifest.blend.weights) == 1 + len(KINDS)
     assert labels(bundle, list(CLEAR)) == list(CLEAR.values())
     service.start(bundle)
     service.send(posts)
@@ -56,6 +56,33 @@ def test_tfidf_equals_scikit_learn(posts):
     wanted = theirs.fit_transform(texts)
     found = fit_vocabulary(texts, Grams((1, 2), (), "tfidf"), 10_000).matrix(texts)
     np.testing.assert_allclose((found @ found.T).toarray(), (wanted @ wanted.T).toarray(), atol=1e-5)
+
+
+def test_title_reads_only_the_first_text_column(tmp_path):
+    rows = [{"title": text, "body": "more words", "mood": mood} for text, mood in CLEAR.items()] * 40
+    bundle = train(tmp_path, rows, "--text=title", "--text=body", "--label=mood", "--encoder=title")
+    asked = [{"title": "love the app", "body": body} for body in (None, "the app is terrible " * 9)]
+    first, second = (each["predictions"]["mood"] for each in Classifier(bundle).predict(asked))
+    assert first == second and first["label"] == "positive"
+
+
+def test_keywords_find_one_clue_in_a_long_text(tmp_path):
+    draw = np.random.default_rng(0)
+    rows = [
+        {"text": " ".join([*(f"w{word}" for word in draw.integers(300, size=200)), mood]), "mood": mood}
+        for mood in ["good", "bad"] * 150
+    ]
+    bundle = train(tmp_path, rows[:80], "--text=text", "--label=mood", "--encoder=keywords")
+    assert labels(bundle, rows[80:]) == [row["mood"] for row in rows[80:]]
+
+
+def test_calibration_finds_a_middle_class_between_its_neighbours():
+    draw = np.random.default_rng(0)
+    truth = draw.integers(3, size=3000)
+    low, high = draw.normal(-3 * truth + 1.5), draw.normal(3 * truth - 4.5)
+    logits = np.c_[low, draw.normal(size=3000) * 5, high]
+    matrix, biases = fit_calibration(logits, truth[:, None], [slice(0, 3)])
+    assert ((logits @ matrix + biases).argmax(axis=1) == truth).mean() > 0.9
 
 
 def test_text_without_spaces_is_read_by_character(tmp_path):

@@ -145,12 +145,22 @@ def test_a_stacker_is_left_out_where_it_would_harm_later_rows():
     scores = np.log(np.where(np.eye(2)[labels] > 0, 0.7, 0.3))
     features = Features(numbers, np.empty((1000, 0), object), np.zeros(1000, int), scores)
     splits = Splits(*np.split(np.arange(1000), [675, 900, 950]), [])
-    assert (
-        StackerSearch(
-            features, ["meta:leak", "embedding:0"], scores, labels, np.arange(1000), splits, 0, 1
-        ).run()
-        is None
+    names = ["meta:leak", "embedding:0"]
+    assert not StackerSearch(features, names, scores, np.ones(2), labels, np.arange(1000), splits, 0, 1).run()
+
+
+def test_a_stacker_is_left_out_where_its_better_probabilities_choose_worse_labels():
+    draw = np.random.default_rng(0)
+    signal = draw.normal(size=4000)
+    labels = (draw.random(4000) < 0.2 / (1 + np.exp(-signal))).astype(int)
+    # Far too ready to name the rare class. Corrected, it would never name it.
+    scores = -np.logaddexp(0, np.c_[signal - 1, 1 - signal])
+    features = Features(
+        np.c_[signal].astype(np.float32), np.empty((4000, 0), object), np.zeros(4000, int), scores
     )
+    rest = labels, np.arange(4000), Splits(*np.split(np.arange(4000), [2700, 3600, 3800]), []), 0, 1
+    assert not StackerSearch(features, ["score:a"], scores, np.ones(2), *rest).run()
+    assert StackerSearch(features, ["score:a"], scores, np.array([1, 6]), *rest).run()
 
 
 def test_the_exit_threshold_stops_where_the_budget_does():

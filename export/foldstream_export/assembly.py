@@ -88,9 +88,9 @@ class Assembly:
 
     def _fit_stackers(self, features: Features) -> None:
         job, manifest = self._job, self.bundle.manifest
-        names, stackers = Featuriser(manifest).names, {}
+        stackers = {}
         for number, target in enumerate(manifest.targets):
-            if found := StackerSearch.of(job, features, names, number).run():
+            if found := StackerSearch.of(job, features, manifest, number).run():
                 model, used = found
                 stackers[target.name] = StackerSpec(f"stacker-{number + 1}.cbm", tuple(used))
                 model.save_model(str(self._folder / stackers[target.name].file))

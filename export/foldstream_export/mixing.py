@@ -46,6 +46,34 @@ def _loss(values: Floats, parts: Floats, wanted: Floats, base: Floats, gate: Flo
     return loss, np.concatenate([np.tensordot(parts, errors), errors.sum(axis=0) + 0.1 * biases])
 
 
+def fit_calibration(logits: Floats, labels: Ints, spans: Sequence[slice]) -> tuple[Floats, Floats]:
+    """A matrix and biases that calibrate logits. Each class also hears the others of its target.
+
+    That tells ordered classes apart: a review that sounds like one star and like five may have three.
+    """
+    mix = fit_mix([logits], labels, spans)
+    matrix, biases = np.diag(mix.weights[0]), np.array(mix.biases)
+    for span, truth in zip(spans, labels.T, strict=True):
+        size, scaled = span.stop - span.start, logits[truth >= 0, span] @ matrix[span, span]
+        arguments = scaled, biases[span], np.eye(size)[truth[truth >= 0]]
+        fitted = minimize(_crossed_loss, np.zeros(size * (size + 1)), arguments, "L-BFGS-B", jac=True).x
+        matrix[span, span] = matrix[span, span] @ (np.eye(size) + fitted[size:].reshape(size, size))
+        biases[span] += fitted[:size]
+    return matrix, biases
+
+
+def _crossed_loss(values: Floats, logits: Floats, biases: Floats, wanted: Floats) -> tuple[float, Floats]:
+    size = len(biases)
+    scores = log_softmax(
+        logits + logits @ values[size:].reshape(size, size) + biases + values[:size], [slice(None)]
+    )
+    errors = np.exp(scores) - wanted
+    # The penalty grows with the matrix, so that many classes cannot fit noise.
+    penalties = np.repeat([0.05, size**2 / 4], [size, size**2])
+    gradient = np.concatenate([errors.sum(axis=0), (logits.T @ errors).ravel()])
+    return -(wanted * scores).sum() + (penalties * values**2).sum(), gradient + 2 * penalties * values
+
+
 def class_weights(scores: Floats, labels: Ints, spans: Sequence[slice]) -> tuple[float, ...]:
     """For each target, the power of its classes' rarity that gives the best macro-F1."""
     weights = np.ones(spans[-1].stop)

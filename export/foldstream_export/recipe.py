@@ -41,9 +41,9 @@ class Recipe:
     window_days: Positive = 90
     """How long a post stays in the window."""
     encoder: tuple[str, ...] = (DEFAULT_ENCODER,)
-    """A Hugging Face model's name or folder, or bow, tfidf, fasttext, rnn or rcnn. Repeat it for several."""
+    """A hub name or folder, or bow, tfidf, keywords, title, fasttext, rnn or rcnn. Repeat it for several."""
     penalty: Literal["l2", "l1"] = "l2"
-    """For bow and tfidf."""
+    """For bow, tfidf, keywords and title."""
     vectors: Path | None = None
     """Initial word vectors for rnn and rcnn, in word2vec's text format."""
     student: str | None = None

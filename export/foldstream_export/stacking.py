@@ -10,8 +10,9 @@ import numpy as np
 
 from foldstream.arrays import Floats, Ints
 from foldstream.exits import log_softmax
-from foldstream.features import Features
-from foldstream.quality import user_numbers
+from foldstream.features import Features, Featuriser
+from foldstream.manifest import Manifest
+from foldstream.quality import confusion, macro_f1, user_numbers
 from foldstream.stacker import stacker_inputs
 from foldstream_export.kinds import Job
 from foldstream_export.splits import Splits
@@ -29,6 +30,7 @@ class Trial(NamedTuple):
     """By user, on the latest out-of-fold rows and the rows that make choices."""
     served_loss: float
     """On the latter alone. Only those went through the served encoder."""
+    macro_f1: float
 
 
 @dataclass
@@ -37,6 +39,7 @@ class StackerSearch:
     names: Sequence[str]
     scores: Floats
     """The text model's log-probabilities for this target."""
+    class_weights: Floats
     labels: Ints
     users: Ints
     splits: Splits
@@ -44,13 +47,14 @@ class StackerSearch:
     threads: int
 
     @classmethod
-    def of(cls, job: Job, features: Features, names: Sequence[str], target: int) -> "StackerSearch":
-        scores, labels = features.scores[:, job.corpus.spans[target]], job.corpus.labels[:, target]
+    def of(cls, job: Job, features: Features, manifest: Manifest, target: int) -> "StackerSearch":
+        span = job.corpus.spans[target]
         return cls(
             features,
-            names,
-            scores,
-            labels,
+            Featuriser(manifest).names,
+            features.scores[:, span],
+            manifest.weighted(np.ones(features.scores.shape[1]))[span],
+            job.corpus.labels[:, target],
             user_numbers(job.corpus.events),
             job.splits,
             job.recipe.seed,
@@ -69,7 +73,7 @@ class StackerSearch:
             return None
         own, user = self.groups()
         embedding = self._columns("user:mean:embedding:") or self._columns("embedding:")
-        best = self._judge(None, [], 0)
+        best = alone = self._judge(None, [], 0)
         best = _better(best, self._try(own, _DEPTHS[1]))
         if user:
             best = _better(best, self._try(own + user, _DEPTHS[1]))
@@ -80,6 +84,9 @@ class StackerSearch:
             return None
         for depth in _DEPTHS[::2]:
             best = _better(best, self._try(best.columns, depth))
+        # Better probabilities can still choose worse labels, for rare classes above all.
+        if best.macro_f1 < alone.macro_f1:
+            return None
         model = self._model(best.depth, best.trees).fit(self._pool(self._fit, best.columns))
         return model, [self.names[column] for column in best.columns]
 
@@ -115,10 +122,12 @@ class StackerSearch:
 
     def _judge(self, model: catboost.CatBoost | None, columns: list[int], depth: int) -> Trial:
         rows = self._later
-        losses = -self._scores(model, columns, rows)[np.arange(len(rows)), self.labels[rows]]
+        scores = self._scores(model, columns, rows)
+        losses = -scores[np.arange(len(rows)), self.labels[rows]]
         by_user = np.bincount(np.unique_inverse(self.users[rows]).inverse_indices, losses).astype(float)
         served = float(losses[len(rows) - len(self._choose) :].sum())
-        return Trial(columns, depth, 0 if model is None else model.tree_count_, by_user, served)
+        quality = macro_f1(confusion(self.labels[rows], np.exp(scores) * self.class_weights))
+        return Trial(columns, depth, 0 if model is None else model.tree_count_, by_user, served, quality)
 
     def _model(self, depth: int, trees: int, **options: float) -> catboost.CatBoost:
         return catboost.CatBoost(

@@ -28,9 +28,9 @@ class Bundle:
         try:
             data = (folder / MANIFEST).read_bytes()
             version = msgspec.json.decode(data, type=_Version).format
-            if version != FORMAT:
+            if not 1 <= version <= FORMAT:
                 raise FoldstreamError(
-                    f"{folder} has bundle format {version}, and this release reads {FORMAT}. "
+                    f"{folder} has bundle format {version}, and this release reads up to {FORMAT}. "
                     "Upgrade foldstream."
                 )
             manifest = msgspec.json.decode(data, type=Manifest)

@@ -9,7 +9,8 @@ import numpy as np
 from foldstream.arrays import Floats
 from foldstream.schema import Schema, Target
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is the same without `Grams.title`."""
 GraphName = Literal["int8", "fp32", "fp16", "packed"]
 Level = Literal["post", "user"]
 
@@ -54,6 +55,8 @@ class Grams(msgspec.Struct, frozen=True):
     """The lengths of the n-grams that are counted."""
     characters: tuple[int, ...]
     weighting: Literal["count", "tfidf", "mean"]
+    title: bool = False
+    """Whether only the first line is read."""
 
 
 class NgramSpec(msgspec.Struct, frozen=True, kw_only=True, tag="ngrams"):

@@ -30,6 +30,8 @@ def hashed_ngrams(texts: Sequence[str], grams: Grams) -> Iterator[tuple[int, Int
     """For each chunk of texts: its size, and every n-gram's text and hash."""
     for start in range(0, len(texts), _CHUNK):
         chunk = [text[:MAX_CHARACTERS].casefold() for text in texts[start : start + _CHUNK]]
+        if grams.title:
+            chunk = [text.partition("\n")[0] for text in chunk]
         found: list[tuple[Ints, Hashes]] = []
         if grams.words:
             words = [_WORD.findall(text) for text in chunk]

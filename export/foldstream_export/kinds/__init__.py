@@ -16,6 +16,8 @@ from foldstream_export.splits import Splits
 _MODULES = {
     "bow": "linear",
     "tfidf": "linear",
+    "keywords": "linear",
+    "title": "linear",
     "fasttext": "fasttext",
     "rnn": "recurrent",
     "rcnn": "recurrent",

@@ -12,7 +12,7 @@ from foldstream.ngrams import Vocabulary, hashed_ngrams
 from foldstream.readings import Reading
 from foldstream_export.draft import Draft
 from foldstream_export.kinds import Job, Trained
-from foldstream_export.mixing import fit_mix
+from foldstream_export.mixing import fit_calibration
 
 
 def fit_vocabulary(texts: Sequence[str], grams: Grams, most: int) -> Vocabulary:
@@ -45,8 +45,10 @@ def write_table(
 ) -> Trained:
     """Calibrates the `served` weights and biases on the out-of-fold `logits`, and stores them."""
     fit, spans, path = job.splits.fit, job.corpus.spans, draft.path("ngrams.npz")
-    mix = fit_mix([logits[fit]], job.corpus.labels[fit], spans)
-    weights = (served[0] * np.array(mix.weights[0], np.float32)).astype(np.float16)
-    np.savez(path, keys=vocabulary.keys, idf=vocabulary.idf, weights=weights, biases=mix([served[1]]))
+    matrix, biases = fit_calibration(logits[fit], job.corpus.labels[fit], spans)
+    weights = (served[0] @ matrix.astype(np.float32)).astype(np.float16)
+    np.savez(
+        path, keys=vocabulary.keys, idf=vocabulary.idf, weights=weights, biases=served[1] @ matrix + biases
+    )
     spec = NgramSpec(id=checksum(path)[:16], base=name, file=path.name, grams=vocabulary.grams)
-    return Trained(spec, Reading.plain(log_softmax(mix([logits[fit]]), spans)), curves)
+    return Trained(spec, Reading.plain(log_softmax(logits[fit] @ matrix + biases, spans)), curves)

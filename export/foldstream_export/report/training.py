@@ -60,7 +60,7 @@ def write_training_report(
 
 def _comparisons(job: Job, sample: Sample, features: Features, number: int) -> tuple[Figures, Figures]:
     """What metadata and aggregates add, and other classifiers over the same columns."""
-    search, rows = StackerSearch.of(job, features, sample.scorer.featurise.names, number), job.splits.report
+    search, rows = StackerSearch.of(job, features, sample.scorer.manifest, number), job.splits.report
     if not search.possible:
         return {}, {}
     own, user = search.groups()
