@@ -16,6 +16,8 @@ from foldstream_stream.transactions import Transactions
 from foldstream_stream.watchdog import Watchdog, spawn
 
 Prepared = tuple[Part, Parsed]
+# A transaction begun before the broker has written the last one's markers is put off for 20 ms.
+_MARKER_SECONDS = 0.004
 
 
 class Committer:
@@ -83,6 +85,7 @@ class Committer:
             for part, _ in batch:
                 part.lane.uncommitted -= len(part.records)
             self._on_commit(outbox, {part.lane.job for part, _ in batch})
+            await asyncio.sleep(_MARKER_SECONDS)
         self._committing = None
 
 
