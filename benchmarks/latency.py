@@ -19,7 +19,7 @@ from tests.serving import Service
 def _delays(service: Service, events: Sequence[dict[str, Any]], ids: str, rate: float) -> Any:
     """Seconds from each event's scheduled send until a read_committed consumer has its prediction."""
     kafka, start = service.kafka, time.monotonic() + 1
-    consumer, producer = kafka.consumer(), kafka.producer(partitioner="murmur2_random")
+    consumer, producer = kafka.consumer(), kafka.producer(partitioner="murmur2_random", linger_ms=0)
     consumer.assign(
         [TopicPartition(service.output, each, OFFSET_END) for each in kafka.partitions(service.output)]
     )
