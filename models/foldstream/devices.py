@@ -34,4 +34,6 @@ def choose_threads(threads: int | None) -> int:
         raise FoldstreamError(f"The number of threads is {threads}; it must be at least 1.")
     # The tokenizer's pool reads this when it is first used.
     os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+    if threads == 1:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # A pool of one only adds a hand-over.
     return threads

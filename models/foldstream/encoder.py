@@ -94,7 +94,7 @@ class Encoder:
         # Small enough that every thread has some.
         shared = max(sum(lengths) // (2 * self._threads - 1) + 1, TOKENS_PER_RUN[self.device])
         groups = list(buckets(lengths, min(shared, _TOKENS_PER_GROUP[self.device])))
-        run = self._pool.map if len(groups) > 1 else map
+        run = self._pool.map if min(len(groups), self._threads) > 1 else map
         list(run(lambda places: work(Group(tokens, places, self.spec, self.device)), groups))
 
     def _read_group(self, group: Group, reading: Reading) -> None:
