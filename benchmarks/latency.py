@@ -42,7 +42,7 @@ def _delays(service: Service, events: Sequence[dict[str, Any]], ids: str, rate: 
     return np.array(delays)
 
 
-def main(bundle: Path, data: Path, *, seconds: int = 30, threads: int = 1) -> None:
+def main(bundle: Path, data: Path, *, seconds: int = 30, warm_up: int = 180, threads: int = 1) -> None:
     """The broker, the sender and the reader share the machine with the worker."""
     from foldstream.bundle import Bundle
 
@@ -54,7 +54,12 @@ def main(bundle: Path, data: Path, *, seconds: int = 30, threads: int = 1) -> No
         sent += int(count)
         return list(traffic.events(bundle, data, int(count), 100_000, sent - int(count)))
 
-    with traffic.cluster([0, 1]) as (kafka, folder):
+    with traffic.cluster([0, 1], optimising=True) as (kafka, folder):
+        # A broker in service has long since compiled its hot code.
+        with Service(kafka, folder) as service:
+            service.start(bundle, f"--threads={threads}")
+            _delays(service, take(100 * warm_up), ids, 100)
+        print("The broker is warm.", flush=True)
         for mode in (["--keyed-by-user"], []):
             with Service(kafka, folder) as service:
                 service.start(bundle, *mode, f"--threads={threads}")

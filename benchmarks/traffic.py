@@ -38,9 +38,9 @@ def events(bundle: Path, data: Path, count: int, users: int, first: int = 0) -> 
 
 
 @contextmanager
-def cluster(cores: list[int]) -> Iterator[tuple[Kafka, Path]]:
+def cluster(cores: list[int], *, optimising: bool = False) -> Iterator[tuple[Kafka, Path]]:
     with tempfile.TemporaryDirectory() as name:
-        broker = Broker(Path(name) / "kafka")
+        broker = Broker(Path(name) / "kafka", optimising=optimising)
         with pinned(cores):
             broker.start()
         try:

@@ -34,8 +34,15 @@ def free_port() -> int:
 
 class Broker:
     def __init__(
-        self, folder: Path, port: int | None = None, settings: Mapping[str, object] | None = None
+        self,
+        folder: Path,
+        port: int | None = None,
+        settings: Mapping[str, object] | None = None,
+        *,
+        optimising: bool = False,
     ) -> None:
+        """Java's `optimising` compiler takes a core for a minute, and then makes the broker faster."""
+        self._compiler = [] if optimising else ["-XX:TieredStopAtLevel=1"]
         self.folder, self.port = folder.resolve(), port or free_port()
         self.address = f"{HOST}:{self.port}"
         self.log_file = self.folder / "kafka.log"
@@ -52,7 +59,7 @@ class Broker:
         """Returns once it listens. A folder that was used before keeps its topics."""
         if self._listening():
             raise FoldstreamError(f"Port {self.port} is in use. Choose another with --port.")
-        java, properties = _java_command(), self._write_properties()
+        java, properties = _java_command(self._compiler), self._write_properties()
         with self.log_file.open("ab") as output:
             if not (self.folder / "data" / "meta.properties").exists():
                 cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
@@ -129,7 +136,7 @@ class Broker:
         return str(path)
 
 
-def _java_command() -> list[str]:
+def _java_command(compiler: list[str]) -> list[str]:
     try:
         java = JavaLocator().locate(min_version=_JAVA)
     except Exception as error:  # Whatever the download raised.
@@ -149,7 +156,7 @@ def _java_command() -> list[str]:
     options = [
         "-Xmx1g",
         "-XX:+UseSerialGC",
-        "-XX:TieredStopAtLevel=1",
+        *compiler,
         "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
     ]
     return [str(java), *options, "-cp", os.pathsep.join(map(str, jars))]
