@@ -1,10 +1,16 @@
 """An override of a method that Faust has renamed would be skipped in silence."""
 
+import asyncio
 import inspect
 
 import pytest
+from aiokafka.consumer.group_coordinator import GroupCoordinator
+from aiokafka.protocol.commit import OffsetFetchRequest, OffsetFetchResponse_v3
+from confluent_kafka import TopicPartition
 
+from foldstream_stream.cluster import Cluster
 from foldstream_stream.faust_hooks import app, reader
+from foldstream_stream.tailing import committed_records
 
 OVERRIDES = {
     reader.Reader: ["_create_worker_consumer", "on_partitions_revoked", "on_partitions_assigned"],
@@ -21,3 +27,25 @@ def test_faust_still_has_the_method_that_is_overridden(ours, name):
     mine, theirs = vars(ours)[name], getattr(ours.__base__, name)
     assert len(inspect.signature(mine).parameters) == len(inspect.signature(theirs).parameters)
     assert inspect.iscoroutinefunction(mine) == inspect.iscoroutinefunction(theirs)
+
+
+@pytest.mark.parametrize("code", [14, 15, 16], ids=["loading", "unavailable", "moved"])
+def test_a_coordinator_that_cannot_say_is_not_taken_for_a_group_without_offsets(kafka, monkeypatch, code):
+    name, refusals, send = f"refused-{code}", [code] * 3, GroupCoordinator._send_req
+    kafka.create(name, 1)
+    kafka.send(name, [b"done", b"new"])
+    consumer = kafka.consumer(name)
+    consumer.commit(offsets=[TopicPartition(name, 0, 1)], asynchronous=False)
+    consumer.close()
+
+    async def refusing(self, request):
+        if refusals and isinstance(request, OffsetFetchRequest):
+            return OffsetFetchResponse_v3(0, [], refusals.pop())
+        return await send(self, request)
+
+    async def values():
+        batches = committed_records(Cluster(brokers=kafka.address), name, follow=False, group=name)
+        return [record.value async for batch in batches for record in batch]
+
+    monkeypatch.setattr(GroupCoordinator, "_send_req", refusing)
+    assert asyncio.run(values()) == [b"new"]

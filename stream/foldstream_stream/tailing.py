@@ -12,6 +12,7 @@ from foldstream.errors import FoldstreamError
 from foldstream.schema import Record
 from foldstream_stream import clients
 from foldstream_stream.cluster import Cluster
+from foldstream_stream.faust_hooks import offsets
 from foldstream_stream.records import REASON, SOURCE, parse_source
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,9 @@ async def committed_records(
     partitions = await partitions_of(cluster, topic, wait=follow)
     async with clients.reader(cluster, group_id=group) as reader:
         reader.assign([TopicPartition(topic, number) for number in partitions])
+        for partition in reader.assignment() if group else ():
+            if offset := (await offsets.committed(reader, partition))[0]:
+                reader.seek(partition, offset)
         ends = await reader.end_offsets(list(reader.assignment()))
         while follow or any([await reader.position(each) < end for each, end in ends.items()]):
             yield [

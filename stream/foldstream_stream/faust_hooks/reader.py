@@ -14,6 +14,7 @@ from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread
 
 from foldstream.errors import FoldstreamError
 from foldstream_stream import metrics
+from foldstream_stream.faust_hooks import offsets
 from foldstream_stream.lanes import Lane, Part
 
 log = logging.getLogger(__name__)
@@ -92,9 +93,7 @@ class Reader(AIOKafkaConsumerThread):
 
     @_in_thread
     async def committed(self, partition: TopicPartition) -> tuple[int | None, str]:
-        """The group's offset, and the metadata that aiokafka's own `committed` drops."""
-        found = (await self._consumer._coordinator.fetch_committed_offsets([partition])).get(partition)
-        return (found.offset, found.metadata or "") if found and found.offset >= 0 else (None, "")
+        return await offsets.committed(self._consumer, partition)
 
     @_in_thread
     async def first_offset(self, partition: TopicPartition) -> int:
