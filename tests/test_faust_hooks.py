@@ -2,12 +2,18 @@
 
 import asyncio
 import inspect
+import subprocess
+import sys
 
 import pytest
+from aiokafka.client import AIOKafkaClient
 from aiokafka.consumer.group_coordinator import GroupCoordinator
+from aiokafka.errors import KafkaConnectionError
 from aiokafka.protocol.commit import OffsetFetchRequest, OffsetFetchResponse_v3
+from aiokafka.protocol.fetch import FetchRequest
 from confluent_kafka import TopicPartition
 
+from foldstream_stream import clients
 from foldstream_stream.cluster import Cluster
 from foldstream_stream.faust_hooks import app, reader
 from foldstream_stream.tailing import committed_records
@@ -49,3 +55,40 @@ def test_a_coordinator_that_cannot_say_is_not_taken_for_a_group_without_offsets(
 
     monkeypatch.setattr(GroupCoordinator, "_send_req", refusing)
     assert asyncio.run(values()) == [b"new"]
+
+
+def test_a_reader_closes_while_a_failed_fetch_waits_to_be_retried(kafka, monkeypatch):
+    kafka.create("unfetched", 1)
+    failed, send = asyncio.Event(), AIOKafkaClient.send
+
+    async def failing(self, node, request, **options):
+        if isinstance(request, FetchRequest):
+            failed.set()
+            raise KafkaConnectionError
+        return await send(self, node, request, **options)
+
+    async def left_running():
+        async with clients.reader(Cluster(brokers=kafka.address), "unfetched", retry_backoff_ms=2000):
+            await failed.wait()
+        return asyncio.all_tasks() - {asyncio.current_task()}
+
+    monkeypatch.setattr(AIOKafkaClient, "send", failing)
+    assert not asyncio.run(left_running())
+
+
+@pytest.mark.parametrize(("cancelled", "status"), [("task", 0), ("awaited", 1)])
+def test_background_work_that_a_library_cancels_ends_the_process(cancelled, status):
+    program = f"""
+import asyncio
+from foldstream_stream.watchdog import spawn
+
+async def main():
+    awaited = asyncio.Future()
+    task = spawn(asyncio.wait_for(awaited, None))
+    await asyncio.sleep(0)
+    {cancelled}.cancel()
+    await asyncio.wait([task])
+
+asyncio.run(main())
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == status

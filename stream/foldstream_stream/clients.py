@@ -35,6 +35,17 @@ async def start(client: Any) -> None:
     await asyncio.sleep(0)
 
 
+async def stop(client: Any) -> None:
+    if fetcher := getattr(client, "_fetcher", None):
+        # A consumer awaits its cancelled fetches. One that was waiting to retry would raise CancelledError.
+        tasks = {fetcher._fetch_task, *fetcher._pending_tasks}
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        fetcher._pending_tasks.clear()
+    await (client.close() if isinstance(client, AIOKafkaAdminClient) else client.stop())
+
+
 @asynccontextmanager
 async def _opened(client: Any, cluster: Cluster) -> AsyncIterator[Any]:
     try:
@@ -43,7 +54,7 @@ async def _opened(client: Any, cluster: Cluster) -> AsyncIterator[Any]:
     except KafkaConnectionError:
         raise await _diagnosis(cluster) from None
     finally:
-        await (client.close() if isinstance(client, AIOKafkaAdminClient) else client.stop())
+        await stop(client)
 
 
 async def _diagnosis(cluster: Cluster) -> FoldstreamError:
@@ -75,6 +86,10 @@ def producer(cluster: Cluster, **options: Any) -> Any:
 
 def reader(cluster: Cluster, *topics: str, **options: Any) -> Any:
     """Reads committed records, outside any group."""
-    defaults = {"auto_offset_reset": "earliest", "fetch_max_wait_ms": 100, "enable_auto_commit": False}
-    options = cluster.client_options() | defaults | {"isolation_level": "read_committed"} | options
-    return _opened(AIOKafkaConsumer(*topics, **options), cluster)
+    defaults = {
+        "isolation_level": "read_committed",
+        "auto_offset_reset": "earliest",
+        "fetch_max_wait_ms": 100,
+        "enable_auto_commit": False,
+    }
+    return _opened(AIOKafkaConsumer(*topics, **cluster.client_options() | defaults | options), cluster)

@@ -36,8 +36,12 @@ def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 
     def finished(task: asyncio.Task[None]) -> None:
         _tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            fail(error)
+        try:
+            task.result()
+        except BaseException as error:
+            # A CancelledError that nobody asked for is a library's own, and has ended the work all the same.
+            if not (task.cancelled() and task.cancelling()):
+                fail(error)
 
     task = asyncio.create_task(work)
     task.add_done_callback(finished)

@@ -13,7 +13,7 @@ from aiokafka.protocol.group import HeartbeatRequest
 from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread
 
 from foldstream.errors import FoldstreamError
-from foldstream_stream import metrics
+from foldstream_stream import clients, metrics
 from foldstream_stream.faust_hooks import offsets
 from foldstream_stream.lanes import Lane, Part
 
@@ -133,7 +133,7 @@ class Reader(AIOKafkaConsumerThread):
 
     @_in_thread
     async def leave(self) -> None:
-        await self._consumer.stop()
+        await clients.stop(self._consumer)
 
     def _state(self, partition: TopicPartition) -> Any:
         return self._consumer._subscription.subscription.assignment.state_value(partition)
