@@ -105,8 +105,9 @@ def test_a_damaged_file_is_refused(bundle, tmp_path):
         Classifier(copy, device="cpu")
 
 
-def test_a_bundle_of_format_1_answers_as_it_did(tmp_path):
-    shutil.unpack_archive(Path(__file__).parent / "released" / "bundle-format-1.zip", tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_bundle_answers_as_it_did(tmp_path, version):
+    shutil.unpack_archive(Path(__file__).parent / "released" / f"bundle-format-{version}.zip", tmp_path)
     stored = json.loads((tmp_path / "answers.json").read_text())
     found = Classifier(tmp_path / "bundle", device="cpu").predict(stored["posts"])
     for now, then in zip(found, stored["predictions"], strict=True):

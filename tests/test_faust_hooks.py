@@ -4,8 +4,10 @@ import asyncio
 import inspect
 import subprocess
 import sys
+import time
 
 import pytest
+from aiokafka import AIOKafkaConsumer
 from aiokafka.client import AIOKafkaClient
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.errors import KafkaConnectionError
@@ -15,7 +17,7 @@ from confluent_kafka import TopicPartition
 
 from foldstream_stream import clients
 from foldstream_stream.cluster import Cluster
-from foldstream_stream.faust_hooks import app, reader
+from foldstream_stream.faust_hooks import app, pacing, reader
 from foldstream_stream.tailing import committed_records
 
 OVERRIDES = {
@@ -92,3 +94,24 @@ async def main():
 asyncio.run(main())
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == status
+
+
+def test_fetches_are_spaced_however_fast_the_broker_answers(kafka, monkeypatch):
+    kafka.create("paced", 1)
+    moments, send = [], AIOKafkaClient.send
+
+    async def noting(self, node, request, **options):
+        if isinstance(request, FetchRequest):
+            moments.append(time.monotonic())
+        return await send(self, node, request, **options)
+
+    async def fetch():
+        consumer = AIOKafkaConsumer("paced", bootstrap_servers=kafka.address, fetch_max_wait_ms=0)
+        await pacing.paced(consumer).start()
+        while len(moments) < 11:
+            await consumer.getmany(timeout_ms=50)
+        await clients.stop(consumer)
+
+    monkeypatch.setattr(AIOKafkaClient, "send", noting)
+    asyncio.run(asyncio.wait_for(fetch(), 60))
+    assert moments[10] - moments[0] > 9 * pacing.FETCH_SECONDS

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from foldstream_stream import metrics
 from foldstream_stream.jobs import Job, Scoring, read_joined
 from foldstream_stream.lanes import Lane, Part
 from foldstream_stream.parsing import Parsed
-from foldstream_stream.watchdog import Watchdog, fail
+from foldstream_stream.watchdog import Watchdog, fail, spawn
 
 # A batch is sized to take about this long, which bounds a shutdown and the work lost to a rebalance.
 _BATCH_SECONDS = 1.0
@@ -27,31 +27,33 @@ class Stage:
         self.stopping = False
         self._watchdog = watchdog
         self._changed = asyncio.Event()
-        self._backlog = 0
+        self._latest = 0
+        self._in_order = asyncio.Lock()
         self._executor = ThreadPoolExecutor(1, job.name)
 
     async def room(self) -> None:
         """Waits until another batch should be fetched. This is what bounds memory."""
-        # Only under a backlog is a batch fetched ahead; otherwise events gather while the encoder runs.
+        # One batch waits behind the one being prepared, so that the encoder never waits for this loop.
         while (
             self.stopping
             or not self.lanes
-            or sum(lane.unprepared for lane in self.lanes) > self._backlog
+            or sum(lane.unprepared for lane in self.lanes) > self._latest
             or sum(lane.uncommitted for lane in self.lanes) >= _BATCHES_IN_FLIGHT * self.limit
         ):
             await self._change()
 
-    def admit(self, batch: Sequence[Part], *, full: bool) -> None:
+    def admit(self, batch: Sequence[Part]) -> None:
         for part in batch:
             part.lane.unprepared += len(part.records)
             part.lane.uncommitted += len(part.records)
-        self._backlog = sum(len(part.records) for part in batch) if full else 0
+        self._latest = sum(len(part.records) for part in batch) or self._latest
 
     async def agent(self, batches: AsyncIterator[Sequence[Part]]) -> None:
         try:
             async for batch in batches:
-                await self._prepare([part for part in batch if not part.lane.closed])
-                self.wake()
+                live = [part for part in batch if not part.lane.closed]
+                preparing = self._executor.submit(self.job.prepare, [part.records for part in live])
+                spawn(self._submit(live, asyncio.wrap_future(preparing)))
         except Exception as error:  # Faust would restart the agent and carry on without this batch.
             fail(error)
 
@@ -72,16 +74,18 @@ class Stage:
         self._changed.clear()
         await self._changed.wait()
 
-    async def _prepare(self, batch: Sequence[Part]) -> None:
-        started, count = time.monotonic(), sum(len(part.records) for part in batch)
-        records = [part.records for part in batch]
-        prepared = await asyncio.get_running_loop().run_in_executor(self._executor, self.job.prepare, records)
-        if self.job.name == Scoring.name and any(parsed.model.manifest.joining for parsed in prepared):
-            await self._read_joined([part.lane for part in batch], prepared)
-        for part, parsed in zip(batch, prepared, strict=True):
-            part.lane.submit(part, parsed)
+    async def _submit(self, batch: Sequence[Part], preparing: Awaitable[list[Parsed]]) -> None:
+        async with self._in_order:
+            started, prepared = time.monotonic(), await preparing
+            if self.job.name == Scoring.name and any(parsed.model.manifest.joining for parsed in prepared):
+                await self._read_joined([part.lane for part in batch], prepared)
+            for part, parsed in zip(batch, prepared, strict=True):
+                part.lane.submit(part, parsed)
+        self._resize(sum(len(part.records) for part in batch), time.monotonic() - started)
+        self.wake()
+
+    def _resize(self, count: int, seconds: float) -> None:
         metrics.BATCH_SIZE.labels(self.job.name).observe(count)
-        seconds = time.monotonic() - started
         if count >= self.limit or seconds > _BATCH_SECONDS:
             fitting = int(count * _BATCH_SECONDS / seconds)
             self.limit = max(_SMALLEST_LIMIT, min(fitting, 4 * self.limit, _LARGEST_LIMIT))

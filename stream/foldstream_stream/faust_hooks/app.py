@@ -51,9 +51,8 @@ class _BatchConsumer(Consumer):
 
     async def _fetch(self, stage: Stage) -> list[Part]:
         await stage.room()
-        limit = stage.limit
-        batch: list[Part] = await self._thread.fetch(stage.topic, limit)
-        stage.admit(batch, full=sum(len(part.records) for part in batch) == limit)
+        batch: list[Part] = await self._thread.fetch(stage.topic, stage.limit)
+        stage.admit(batch)
         return batch
 
     def verify_event_path(self, now: float, tp: TP) -> None:

@@ -15,6 +15,7 @@ from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread
 from foldstream.errors import FoldstreamError
 from foldstream_stream import clients, metrics
 from foldstream_stream.faust_hooks import offsets
+from foldstream_stream.faust_hooks.pacing import paced
 from foldstream_stream.lanes import Lane, Part
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class Reader(AIOKafkaConsumerThread):
     def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
         """Faust's own reads aborted records, and waits 1.5 s in each fetch."""
         settings = self.app.settings
-        return AIOKafkaConsumer(
+        consumer = AIOKafkaConsumer(
             **settings.client_options(),
             group_id=settings.group_id,
             client_id=self.app.conf.broker_client_id,
@@ -66,6 +67,7 @@ class Reader(AIOKafkaConsumerThread):
             max_poll_interval_ms=_NEVER_MS,
             metadata_max_age_ms=5_000,
         )
+        return paced(consumer)
 
     async def on_partitions_revoked(self, revoked: Any) -> None:
         self._lanes.clear()
