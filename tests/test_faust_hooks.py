@@ -10,12 +10,12 @@ import pytest
 from aiokafka import AIOKafkaConsumer
 from aiokafka.client import AIOKafkaClient
 from aiokafka.consumer.group_coordinator import GroupCoordinator
-from aiokafka.errors import KafkaConnectionError
+from aiokafka.errors import KafkaConnectionError, ProducerFenced
 from aiokafka.protocol.commit import OffsetFetchRequest, OffsetFetchResponse_v3
 from aiokafka.protocol.fetch import FetchRequest
 from confluent_kafka import TopicPartition
 
-from foldstream_stream import clients
+from foldstream_stream import clients, ownership
 from foldstream_stream.cluster import Cluster
 from foldstream_stream.faust_hooks import app, pacing, reader
 from foldstream_stream.tailing import committed_records
@@ -115,3 +115,12 @@ def test_fetches_are_spaced_however_fast_the_broker_answers(kafka, monkeypatch):
     monkeypatch.setattr(AIOKafkaClient, "send", noting)
     asyncio.run(asyncio.wait_for(fetch(), 60))
     assert moments[10] - moments[0] > 9 * pacing.FETCH_SECONDS
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_revoked_takeover_does_not_hide_that_it_was_fenced(order):
+    async def raising(error):
+        raise error
+
+    with pytest.raises(ProducerFenced):
+        asyncio.run(ownership._each(map(raising, [ownership._Revoked, ProducerFenced][::order])))

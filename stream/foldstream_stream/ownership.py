@@ -5,7 +5,7 @@ import logging
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +33,12 @@ _TAKEOVER = "its partitions to be taken over"
 
 class _Revoked(Exception):
     """The assignment ended while it was being taken over."""
+
+
+async def _each(steps: Iterable[Awaitable[None]]) -> None:
+    """Lets all finish. One that was revoked does not hide another's failure, such as being fenced."""
+    if errors := [error for error in await asyncio.gather(*steps, return_exceptions=True) if error]:
+        raise min(errors, key=lambda error: isinstance(error, _Revoked))
 
 
 @dataclass
@@ -118,10 +124,7 @@ class Ownership:
         await self._confirm(generation)
         lanes = [Lane(source, stage.job, committer.submit) for source in partitions]
         self._lanes += lanes
-        opening = (self._open(stage, lane, committer, generation) for lane in lanes)
-        for outcome in await asyncio.gather(*opening, return_exceptions=True):
-            if outcome:
-                raise outcome
+        await _each(self._open(stage, lane, committer, generation) for lane in lanes)
 
     async def _open(self, stage: Stage, lane: Lane, committer: Committer, generation: int) -> None:
         """The order matters.
