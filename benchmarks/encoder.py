@@ -2,6 +2,8 @@
 
 import random
 import statistics
+import zlib
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +13,22 @@ import numpy as np
 
 from benchmarks.engines import CLASSIFIER, CUDA_PEERS, FULL_DEPTH, KAFKA, PEERS, PLAIN, PREDICT, Engine, Run
 from benchmarks.peers import Setup
+from foldstream.arrays import Ints
 from foldstream.bundle import Bundle
 from foldstream.dataset import Dataset
 from foldstream.quality import confusion, macro_f1
+from foldstream.schema import Record
 
 _BATCH_SIZES = {"cpu": (1, 4, 8, 16, 32), "cuda": (32, 128, 512)}
 _REFERENCE = "optimum"
+
+
+def _labels(engine: Engine, records: Sequence[Record], texts: Sequence[str], size: int) -> Ints:
+    """A peer's are kept in the cache, since a whole file takes the slow ones many minutes."""
+    path = engine.setup.cache / f"{engine.name} {zlib.crc32(repr(texts).encode())}.npy"
+    if engine.name not in PEERS or not path.exists():
+        np.save(path, engine.run(records, texts, size).labels)
+    return np.load(path)  # type: ignore[no-any-return]
 
 
 def main(
@@ -47,7 +59,7 @@ def main(
     calibration
         Another file, from which OpenVINO calibrates and the peers' batch sizes are chosen.
     cache
-        A folder for this checkpoint's converted models.
+        A folder for this checkpoint's converted models and the peers' labels on this device.
     texts
         How many rows of the test file are timed. Quality is measured on all of them.
     only
@@ -81,7 +93,7 @@ def main(
                     tried = [(engine.run([], trial, size).seconds, size) for size in _BATCH_SIZES[device] * 2]
                     sizes[name] = min(tried)[1]
                 if quality and name != "transformers pipeline":
-                    labels[name] = np.array(engine.run(*everything, sizes[name]).labels)
+                    labels[name] = _labels(engine, *everything, sizes[name])
     if labelled:
         truth, picks = dataset.labels(manifest.targets)[:, 0], np.eye(len(target.classes))
         scores = {name: macro_f1(confusion(truth, picks[found])) for name, found in labels.items()}

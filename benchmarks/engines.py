@@ -44,7 +44,7 @@ class Engine(ExitStack):
     def __post_init__(self) -> None:
         super().__init__()
         self._process = self.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-        with pinned(range(self.setup.cores)):
+        with pinned(sorted(os.sched_getaffinity(0))[: self.setup.cores]):
             self._process.submit(_load, self.name, self.bundle, self.setup).result()
         self.callback(lambda: self._process.submit(_unload).result())
 
