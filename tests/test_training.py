@@ -4,10 +4,11 @@ import transformers
 
 from foldstream import Classifier, FoldstreamError
 from foldstream.bundle import Bundle
-from foldstream.exits import take_exits
+from foldstream.exits import log_softmax, take_exits
 from foldstream.features import Features
 from foldstream.manifest import Exits
 from foldstream_export import folds
+from foldstream_export.calibration import rounding_cost
 from foldstream_export.checks import check_leaks
 from foldstream_export.corpus import Corpus
 from foldstream_export.network import Network
@@ -174,6 +175,31 @@ def test_the_exit_threshold_stops_where_the_budget_does():
     )
     assert exits.thresholds == pytest.approx((0.95, 0), abs=1e-5)
     assert take_exits(logits, exits, spans)[1].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("error", "least", "most"), [(0.05, -0.001, 0.001), (1.0, 0.02, 0.15)])
+def test_the_cost_of_rounding_is_steady_on_few_rows(seed, error, least, most):
+    draw, spans = np.random.default_rng(seed), [slice(0, 4)]
+    exact, others = (log_softmax(draw.normal(0, 2, (count, 4)), spans) for count in (100, 3000))
+    rounded = log_softmax(exact + draw.normal(0, error, exact.shape), spans)
+    assert least < rounding_cost(exact, rounded, others, spans, np.zeros(4)) < most
+
+
+def test_the_refit_softens_labels_with_what_the_folds_said(tmp_path, monkeypatch):
+    learnt, fine_tune = {}, folds.fine_tune
+
+    def noting(network, examples, spans, schedule, seed, title):
+        learnt[title] = examples.wanted(spans), examples.labels[:, 0]
+        return fine_tune(network, examples, spans, schedule, seed, title)
+
+    monkeypatch.setattr(folds, "fine_tune", noting)
+    run(*train_arguments(tmp_path, "--text=text", "--label=mood", "--epochs=1", "--folds=2", posts=200))
+    wanted, labels = learnt["Refit"]
+    own = wanted[np.arange(len(labels)), labels]
+    np.testing.assert_allclose(wanted.sum(axis=1), 1, atol=1e-5)
+    assert (own > 0.6).all() and (own < 1).all()
+    assert set(learnt["Fold 1/2"][0].flat) == {0, 1}
 
 
 def test_an_imported_classifier_answers_as_transformers_does(tmp_path, posts):

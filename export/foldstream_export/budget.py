@@ -11,7 +11,7 @@ from foldstream.exits import exit_scores, log_softmax, take_exits
 from foldstream.manifest import Exits
 from foldstream.quality import mean_macro_f1
 from foldstream.readings import Reading
-from foldstream_export.calibration import calibrate, expected_cost
+from foldstream_export.calibration import calibrate, expected_cost, rounding_cost
 from foldstream_export.draft import Draft
 from foldstream_export.folds import OutOfFold
 from foldstream_export.graphs.writer import write_encoder
@@ -35,17 +35,19 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
 
     if "int8" in spec.graphs and job.recipe.quality_budget:
         rounded = exit_scores(draft.encoder(spec, "int8").logits(texts), exits, spans)
-        cost = expected_cost(exit_scores(exact, exits, spans)[:, -1], rounded[:, -1], spans)
+        unseen = exit_scores(folds.logits[fit], fold_exits, spans)
+        # The rows that make choices are too few to show tenths of a point, so the folds' rows join them.
+        scores, labels = np.concatenate([unseen, rounded]), corpus.labels[np.concatenate([fit, choose])]
+        # Labels will be chosen with class weights, and rare classes are the first to be missed.
+        tilt = np.log(class_weights(scores[:, -1], labels, spans) or 1)
+        deepest = exit_scores(exact, exits, spans)[:, -1]
+        cost = rounding_cost(deepest, rounded[:, -1], unseen[:, -1], spans, tilt)
         log.info("int8 is expected to cost %.2f points of macro-F1.", 100 * cost)
         if (left := job.recipe.quality_budget / 100 - max(cost, 0)) <= 0:
             log.warning("That is over the quality budget, so CPUs will run fp32.")
         else:
-            # The rows that make choices are too few to show tenths of a point, so the folds' rows join them.
-            scores = np.concatenate([exit_scores(folds.logits[fit], fold_exits, spans), rounded])
-            labels = corpus.labels[np.concatenate([fit, choose])]
-            exits = replace(
-                exits, thresholds=_thresholds(scores, labels, slice(len(fit), None), spec.exits, spans, left)
-            )
+            thresholds = _thresholds(scores, labels, slice(len(fit), None), spec.exits, spans, tilt, left)
+            exits = replace(exits, thresholds=thresholds)
             spec = replace(spec, cpu_graph="int8")
 
     scores, taken = take_exits(folds.logits[fit], replace(fold_exits, thresholds=exits.thresholds), spans)
@@ -58,13 +60,17 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
 
 
 def _thresholds(
-    scores: Floats, labels: Ints, served: slice, exits: Exits, spans: Sequence[slice], budget: float
+    scores: Floats,
+    labels: Ints,
+    served: slice,
+    exits: Exits,
+    spans: Sequence[slice],
+    tilt: Floats,
+    budget: float,
 ) -> tuple[float, ...]:
     """The `served` rows went through the served model, and the others through the folds."""
     deepest, truth = scores[:, -1], _judge(scores, labels, spans)
     served_truth = _judge(scores[served], labels[served], spans)
-    # Labels will be chosen with class weights, and rare classes are the first that an early exit misses.
-    tilt = np.log(class_weights(deepest, labels, spans) or 1)
 
     def qualities(taken: Floats) -> Floats:
         measured, expected = (

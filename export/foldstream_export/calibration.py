@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from foldstream.arrays import Floats, Ints
-from foldstream.exits import log_softmax
+from foldstream.exits import confidence, log_softmax
 from foldstream.quality import macro_f1
 
 
@@ -39,3 +39,17 @@ def expected_cost(reference: Floats, scores: Floats, spans: Sequence[slice]) -> 
         return macro_f1(np.exp(reference[:, span]).T @ picks)
 
     return float(np.mean([expected(span, reference) - expected(span, scores) for span in spans]))
+
+
+def rounding_cost(
+    exact: Floats, rounded: Floats, others: Floats, spans: Sequence[slice], tilt: Floats
+) -> float:
+    """The expected cost of the errors seen on a few texts, each lent to `others` that are about as sure.
+
+    On the few alone, one flip of a rare class would seem to cost most of a quality budget.
+    `tilt` holds the log-weights with which labels are chosen.
+    """
+    errors = (rounded - exact)[confidence(exact, spans).argsort()]
+    others = others[confidence(others, spans).argsort()]
+    lent = errors[np.arange(len(others)) * len(errors) // len(others)]
+    return expected_cost(others, others + tilt + lent, spans) - expected_cost(others, others + tilt, spans)

@@ -11,9 +11,11 @@ from foldstream.manifest import Mix
 from foldstream.quality import confusion, macro_f1
 
 _LARGEST_WEIGHT = 20
+# It keeps the bias of a class with hardly any rows finite.
+_BIAS_PENALTY = 0.05
 _TILTS = np.linspace(0, 1.25, 11)
 # Class weights let a label differ from the likeliest class, so they must gain this much macro-F1.
-_WORTHWHILE = 0.01
+_WORTHWHILE = 0.002
 
 
 def fit_mix(
@@ -39,11 +41,16 @@ def fit_mix(
 
 def _loss(values: Floats, parts: Floats, wanted: Floats, base: Floats, gate: Floats) -> tuple[float, Floats]:
     weights, biases = values[: len(parts)], values[len(parts) :]
-    scores = log_softmax(base + gate * (np.tensordot(weights, parts, 1) + biases), [slice(None)])
-    errors = gate * (np.exp(scores) - wanted)
-    # The small penalty keeps the bias of a class with hardly any rows finite.
-    loss = -(wanted * scores).sum() + 0.05 * (biases**2).sum()
-    return loss, np.concatenate([np.tensordot(parts, errors), errors.sum(axis=0) + 0.1 * biases])
+    loss, errors = _log_loss(base + gate * (np.tensordot(weights, parts, 1) + biases), wanted)
+    errors *= gate
+    gradient = [np.tensordot(parts, errors), errors.sum(axis=0) + 2 * _BIAS_PENALTY * biases]
+    return loss + _BIAS_PENALTY * (biases**2).sum(), np.concatenate(gradient)
+
+
+def _log_loss(logits: Floats, wanted: Floats) -> tuple[float, Floats]:
+    """With its gradient by logit."""
+    scores = log_softmax(logits, [slice(None)])
+    return -(wanted * scores).sum(), np.exp(scores) - wanted
 
 
 def fit_calibration(logits: Floats, labels: Ints, spans: Sequence[slice]) -> tuple[Floats, Floats]:
@@ -64,14 +71,13 @@ def fit_calibration(logits: Floats, labels: Ints, spans: Sequence[slice]) -> tup
 
 def _crossed_loss(values: Floats, logits: Floats, biases: Floats, wanted: Floats) -> tuple[float, Floats]:
     size = len(biases)
-    scores = log_softmax(
-        logits + logits @ values[size:].reshape(size, size) + biases + values[:size], [slice(None)]
+    loss, errors = _log_loss(
+        logits + logits @ values[size:].reshape(size, size) + biases + values[:size], wanted
     )
-    errors = np.exp(scores) - wanted
     # The penalty grows with the matrix, so that many classes cannot fit noise.
-    penalties = np.repeat([0.05, size**2 / 4], [size, size**2])
+    penalties = np.repeat([_BIAS_PENALTY, size**2 / 4], [size, size**2])
     gradient = np.concatenate([errors.sum(axis=0), (logits.T @ errors).ravel()])
-    return -(wanted * scores).sum() + (penalties * values**2).sum(), gradient + 2 * penalties * values
+    return loss + (penalties * values**2).sum(), gradient + 2 * penalties * values
 
 
 def class_weights(scores: Floats, labels: Ints, spans: Sequence[slice]) -> tuple[float, ...]:
