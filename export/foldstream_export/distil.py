@@ -7,21 +7,23 @@ import torch
 from torch import Tensor
 
 from foldstream.terminal import progress
+from foldstream.tokens import split_windows
 from foldstream_export.finetune import length_grouped
 from foldstream_export.network import Network
 
-_BATCH, _EPOCHS, _RATE = 32, 20, 3e-3
+MOST_TEXTS = 6000
+_BATCH, _RATE = 32, 3e-3
 # Hidden states are kept, so that the encoder runs once and not once an epoch.
 _MEMORY_BYTES = 2 << 30
 
 
-def fit_exit_heads(network: Network, tokens: Sequence[list[int]]) -> None:
+def fit_exit_heads(network: Network, texts: Sequence[str], epochs: int) -> None:
     generator = np.random.default_rng(0)
-    batches = _hidden_states(network, tokens, generator)
+    batches = _hidden_states(network, split_windows(network.tokens(texts), network.window)[0], generator)
     optimiser = torch.optim.AdamW(network.heads.parameters(), _RATE)
-    rates = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, _EPOCHS * len(batches))
-    with progress("Fitting exits", _EPOCHS) as advance:
-        for _ in range(_EPOCHS):
+    rates = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, epochs * len(batches))
+    with progress("Fitting exits", epochs) as advance:
+        for _ in range(epochs):
             for place in generator.permutation(len(batches)):
                 states, mask, wanted = batches[place]
                 logits = [head(each.float(), mask) for head, each in zip(network.heads, states, strict=True)]

@@ -16,9 +16,8 @@ from foldstream.exits import take_exits
 from foldstream.manifest import EncoderSpec
 from foldstream.profile import make_profile
 from foldstream.schema import Schema, Target, class_spans
-from foldstream.tokens import split_windows
 from foldstream_export.corpus import distinct_texts
-from foldstream_export.distil import fit_exit_heads
+from foldstream_export.distil import MOST_TEXTS, fit_exit_heads
 from foldstream_export.draft import Draft
 from foldstream_export.graphs.writer import write_encoder
 from foldstream_export.network import Network
@@ -27,14 +26,14 @@ from foldstream_export.workspace import workspace
 
 log = logging.getLogger(__name__)
 AGREEMENT = 0.99
-_FEWEST_TEXTS, _MOST_TEXTS = 300, 6000
+_FEWEST_TEXTS = 300
 
 
 def read_sample(path: Path, column: str, encoding: str) -> list[str]:
     texts = distinct_texts(path, (column,), encoding)
     if len(texts) < _FEWEST_TEXTS:
         raise FoldstreamError(f"{path} has {len(texts)} different texts; a sample needs {_FEWEST_TEXTS}.")
-    return random.Random(0).sample(texts, min(len(texts), _MOST_TEXTS))
+    return random.Random(0).sample(texts, min(len(texts), MOST_TEXTS))
 
 
 def import_bundle(name: str, out: Path, sample: Sequence[str], max_tokens: int, threads: int | None) -> None:
@@ -48,7 +47,7 @@ def import_bundle(name: str, out: Path, sample: Sequence[str], max_tokens: int, 
     choose, fit = sample[: len(sample) // 3], sample[len(sample) // 3 :]
     with workspace(out, "import") as space:
         if network.heads:
-            fit_exit_heads(network, split_windows(network.tokens(fit), network.window)[0])
+            fit_exit_heads(network, fit, epochs=20)
         draft = Draft(space.bundle, Schema(("text",), id="id"), targets, threads)
         spec = write_encoder(network, draft, name, choose, fixed_scales=False)
         if "int8" in spec.graphs:

@@ -8,6 +8,7 @@ import numpy as np
 from foldstream_export.budget import export_within_budget
 from foldstream_export.checks import check_vocabulary
 from foldstream_export.corpus import distinct_texts
+from foldstream_export.distil import MOST_TEXTS, fit_exit_heads
 from foldstream_export.draft import Draft
 from foldstream_export.folds import FoldTrainer, start_torch
 from foldstream_export.kinds import Job, Trained
@@ -25,6 +26,10 @@ class Trainer:
 
     def train(self, draft: Draft, kept: Path) -> Trained:
         folds = self._folds.run(kept, self._teacher.opinions(kept / "teacher") if self._teacher else ())
+        if self._network.heads and len(self._job.corpus.targets) == 1:
+            # While the layers under them moved, the heads lagged. Fitted again, they settle texts earlier.
+            rows = np.random.default_rng(0).permutation(self._job.splits.fit)[:MOST_TEXTS]
+            fit_exit_heads(self._network, self._job.corpus.texts(rows), epochs=3)
         trained = export_within_budget(self._network, self._name, folds, self._job, draft)
         if self._job.checkpoint:
             self._network.save(self._job.checkpoint, self._name, self._job.corpus.targets[0].classes)
