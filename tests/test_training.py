@@ -186,22 +186,6 @@ def test_the_cost_of_rounding_is_steady_on_few_rows(seed, error, least, most):
     assert least < rounding_cost(exact, rounded, others, spans, np.zeros(4)) < most
 
 
-def test_the_refit_softens_labels_with_what_the_folds_said(tmp_path, monkeypatch):
-    learnt, fine_tune = {}, folds.fine_tune
-
-    def noting(network, examples, spans, schedule, seed, title):
-        learnt[title] = examples.wanted(spans), examples.labels[:, 0]
-        return fine_tune(network, examples, spans, schedule, seed, title)
-
-    monkeypatch.setattr(folds, "fine_tune", noting)
-    run(*train_arguments(tmp_path, "--text=text", "--label=mood", "--epochs=1", "--folds=2", posts=200))
-    wanted, labels = learnt["Refit"]
-    own = wanted[np.arange(len(labels)), labels]
-    np.testing.assert_allclose(wanted.sum(axis=1), 1, atol=1e-5)
-    assert (own > 0.6).all() and (own < 1).all()
-    assert set(learnt["Fold 1/2"][0].flat) == {0, 1}
-
-
 def test_an_imported_classifier_answers_as_transformers_does(tmp_path, posts):
     source = save_encoder(tmp_path / "source", "distilbert", ["no", "yes"])
     run("import", source, "--out", tmp_path / "bundle", "--threads=1")

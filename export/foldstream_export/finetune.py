@@ -24,8 +24,9 @@ _WARM_UP = 0.1
 _POOL = 40
 # A batch of long texts is learnt a part at a time, which bounds memory.
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 16_384}
+_OPINION_SHARE = 0.5
 # A whole text's nudge, as a share of one word vector's length.
-_NUDGE = 0.3
+_NUDGE = 0.1
 
 
 @dataclass
@@ -34,11 +35,10 @@ class Examples:
     labels: Ints
     opinions: Floats | None = None
     """A teacher's probabilities. They soften the labels, and stand in for unknown ones."""
-    opinion_share: float = 0.5
 
     def take(self, rows: Ints) -> "Examples":
         opinions = None if self.opinions is None else self.opinions[rows]
-        return Examples([self.tokens[row] for row in rows], self.labels[rows], opinions, self.opinion_share)
+        return Examples([self.tokens[row] for row in rows], self.labels[rows], opinions)
 
     def wanted(self, spans: Sequence[slice]) -> Floats:
         """The probabilities to learn. They are all 0 for a target of which nothing is known."""
@@ -47,7 +47,7 @@ class Examples:
             known = truth != UNKNOWN
             wanted[known, span.start + truth[known]] = 1
             if self.opinions is not None:
-                share = np.where(known, self.opinion_share, 1)[:, None]
+                share = np.where(known, _OPINION_SHARE, 1)[:, None]
                 wanted[:, span] += share * (self.opinions[:, span] - wanted[:, span])
         return wanted
 

@@ -18,14 +18,12 @@ from foldstream.devices import choose_device
 from foldstream.errors import FoldstreamError
 from foldstream.exits import log_softmax
 from foldstream.quality import mean_macro_f1
-from foldstream_export.calibration import calibrate
 from foldstream_export.finetune import Examples, Schedule, fine_tune
 from foldstream_export.kinds import Job
 from foldstream_export.learner import Learner
 
 log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_OWN_OPINION_SHARE = 0.4
 
 
 @dataclass
@@ -85,10 +83,7 @@ class FoldTrainer:
                 weight += saved[name] / len(splits.folds)
 
         if not (path := kept / "served.safetensors").exists():
-            examples = self._learnt(splits.fit, np.mean(opinions, axis=0) if opinions else None)
             if network.pretrained_weights():
-                if not opinions:
-                    examples = self._softened(result.logits[:, -1:])
                 # The folds began with the same weights, so their average is a working model. From there, one
                 # epoch on all folds does the work of several, and the embeddings stay close to each fold's.
                 start, rate = average, self._schedule.rate * 0.7
@@ -99,6 +94,7 @@ class FoldTrainer:
                     self._schedule, epochs=min(int(1.3 * np.mean(best)) + 1, self._schedule.epochs)
                 )
             network.load_state_dict(start)
+            examples = self._learnt(splits.fit, np.mean(opinions, axis=0) if opinions else None)
             list(fine_tune(network, examples, self._job.corpus.spans, refit, self._job.recipe.seed, "Refit"))
             _save(self._weights(), path)
         network.load_state_dict(load_file(path))
@@ -133,13 +129,6 @@ class FoldTrainer:
         if opinions is not None:
             rows = np.concatenate([rows, np.arange(len(corpus.events), len(opinions))])
         return replace(self.examples, opinions=opinions).take(rows)
-
-    def _softened(self, out_of_fold: Floats) -> Examples:
-        """A model that never saw a row doubts its label where it is wrong or a matter of taste."""
-        fit, spans = self._job.splits.fit, self._job.corpus.spans
-        (temperature,) = calibrate(out_of_fold[fit], self.examples.labels[fit], spans)
-        opinions = np.exp(log_softmax(out_of_fold[:, 0] / temperature, spans))
-        return replace(self._learnt(fit, opinions), opinion_share=_OWN_OPINION_SHARE)
 
     def _fold(self, examples: Examples, unseen: Examples, seed: int, title: str) -> dict[str, Tensor]:
         spans, patience = self._job.corpus.spans, max(2, self._schedule.epochs // 4)

@@ -15,7 +15,7 @@ _LARGEST_WEIGHT = 20
 _BIAS_PENALTY = 0.05
 _TILTS = np.linspace(0, 1.25, 11)
 # Class weights let a label differ from the likeliest class, so they must gain this much macro-F1.
-_WORTHWHILE = 0.002
+_WORTHWHILE = 0.01
 
 
 def fit_mix(
