@@ -4,7 +4,7 @@
 name: foldstream
 services:
   kafka:
-    image: apache/kafka:4.1.2
+    image: apache/kafka:4.3.2
     ports: ["127.0.0.1:9092:9092"]
     environment:
       KAFKA_NODE_ID: 1

@@ -19,7 +19,7 @@ from jgo.util.java import JavaLocator
 from foldstream.errors import FoldstreamError
 
 log = logging.getLogger(__name__)
-KAFKA = "org.apache.kafka:kafka_2.13:4.1.2"
+KAFKA = "org.apache.kafka:kafka_2.13:4.3.2"
 # Kafka's POM leaves the choice of a logger to its start scripts.
 _LOGGER = "org.slf4j:slf4j-simple:1.7.36"
 _JAVA = 17
