@@ -52,7 +52,7 @@ class Stage:
         try:
             async for batch in batches:
                 live = [part for part in batch if not part.lane.closed]
-                preparing = self._executor.submit(self.job.prepare, [part.records for part in live])
+                preparing = self._executor.submit(self._prepare, live)
                 spawn(self._submit(live, asyncio.wrap_future(preparing)))
         except Exception as error:  # Faust would restart the agent and carry on without this batch.
             fail(error)
@@ -74,14 +74,20 @@ class Stage:
         self._changed.clear()
         await self._changed.wait()
 
-    async def _submit(self, batch: Sequence[Part], preparing: Awaitable[list[Parsed]]) -> None:
+    def _prepare(self, batch: Sequence[Part]) -> tuple[list[Parsed], float]:
+        """Timed in the job's thread, since the loop may come to a batch long after it is ready."""
+        started = time.monotonic()
+        return self.job.prepare([part.records for part in batch]), time.monotonic() - started
+
+    async def _submit(self, batch: Sequence[Part], preparing: Awaitable[tuple[list[Parsed], float]]) -> None:
         async with self._in_order:
-            started, prepared = time.monotonic(), await preparing
+            prepared, seconds = await preparing
+            ready = time.monotonic()
             if self.job.name == Scoring.name and any(parsed.model.manifest.joining for parsed in prepared):
                 await self._read_joined([part.lane for part in batch], prepared)
             for part, parsed in zip(batch, prepared, strict=True):
                 part.lane.submit(part, parsed)
-        self._resize(sum(len(part.records) for part in batch), time.monotonic() - started)
+        self._resize(sum(len(part.records) for part in batch), seconds + time.monotonic() - ready)
         self.wake()
 
     def _resize(self, count: int, seconds: float) -> None:
