@@ -25,7 +25,7 @@ _REFERENCE = "optimum"
 
 def _labels(engine: Engine, records: Sequence[Record], texts: Sequence[str], size: int) -> Ints:
     """A peer's are kept in the cache, since a whole file takes the slow ones many minutes."""
-    path = engine.setup.cache / f"{engine.name} {zlib.crc32(repr(texts).encode())}.npy"
+    path = engine.setup.cache / f"{engine.name} {engine.setup.device} {zlib.crc32(repr(texts).encode())}.npy"
     if engine.name not in PEERS or not path.exists():
         np.save(path, engine.run(records, texts, size).labels)
     return np.load(path)  # type: ignore[no-any-return]
@@ -59,7 +59,7 @@ def main(
     calibration
         Another file, from which OpenVINO calibrates and the peers' batch sizes are chosen.
     cache
-        A folder for this checkpoint's converted models and the peers' labels on this device.
+        A folder for this checkpoint's converted models and the peers' labels.
     texts
         How many rows of the test file are timed. Quality is measured on all of them.
     only
