@@ -8,7 +8,8 @@ from foldstream.exits import log_softmax, take_exits
 from foldstream.features import Features
 from foldstream.manifest import Exits
 from foldstream_export import folds
-from foldstream_export.calibration import rounding_cost
+from foldstream_export.budget import thresholds_within
+from foldstream_export.calibration import expected_cost, rounding_cost
 from foldstream_export.checks import check_leaks
 from foldstream_export.corpus import Corpus
 from foldstream_export.network import Network
@@ -175,6 +176,27 @@ def test_the_exit_threshold_stops_where_the_budget_does():
     )
     assert exits.thresholds == pytest.approx((0.95, 0), abs=1e-5)
     assert take_exits(logits, exits, spans)[1].tolist() == [0, 1, 1]
+
+
+def test_exits_keep_the_budget_of_a_served_model_that_is_deeper_than_its_folds():
+    spans, exits, costs, depths = [slice(0, 4)], Exits(tuple(range(1, 9)), (1.0,) * 8), [], []
+
+    def rows(draw, count, learnt_by_each_layer):
+        steps = draw.normal(0, 1, (count, 8, 4)) * np.array([2, *[learnt_by_each_layer] * 7])[:, None]
+        scores = log_softmax(steps.cumsum(axis=1), spans)
+        return scores, (scores[:, -1] + draw.gumbel(size=(count, 4))).argmax(axis=1)[:, None]
+
+    for draw in map(np.random.default_rng, range(8)):
+        folds, served = rows(draw, 3000, 0.2), rows(draw, 160, 0.4)[0]
+        thresholds = thresholds_within(0.005, *folds, served, exits, spans, np.zeros(4))
+        fresh, _ = rows(draw, 5000, 0.4)
+        scores, taken = take_exits(fresh, Exits(exits.depths, exits.temperatures, thresholds), spans)
+        costs.append(expected_cost(fresh[:, -1], scores, spans))
+        depths.append(taken.mean() + 1)
+    # Judged on 160 rows, a single bundle's cost is anywhere up to three times the budget.
+    assert np.median(costs) < 0.005
+    assert np.mean(costs) < 0.007
+    assert max(depths) < 6.5
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -18,7 +18,7 @@ from foldstream_export.graphs.writer import write_encoder
 from foldstream_export.kinds import Job, Trained
 from foldstream_export.learner import Learner
 from foldstream_export.mixing import class_weights, fit_mix
-from foldstream_export.thresholds import boldest_exits
+from foldstream_export.thresholds import boldest_exits, tightened
 
 log = logging.getLogger(__name__)
 # A cost measured on some rows differs on others, so only this share of the budget is spent.
@@ -46,7 +46,7 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
         if (left := job.recipe.quality_budget / 100 - max(cost, 0)) <= 0:
             log.warning("That is over the quality budget, so CPUs will run fp32.")
         else:
-            thresholds = _thresholds(scores, labels, slice(len(fit), None), spec.exits, spans, tilt, left)
+            thresholds = thresholds_within(left, unseen, corpus.labels[fit], rounded, spec.exits, spans, tilt)
             exits = replace(exits, thresholds=thresholds)
             spec = replace(spec, cpu_graph="int8")
 
@@ -59,34 +59,32 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
     )
 
 
-def _thresholds(
+def thresholds_within(
+    budget: float,
     scores: Floats,
     labels: Ints,
-    served: slice,
+    served: Floats,
     exits: Exits,
     spans: Sequence[slice],
     tilt: Floats,
-    budget: float,
 ) -> tuple[float, ...]:
-    """The `served` rows went through the served model, and the others through the folds."""
-    deepest, truth = scores[:, -1], _judge(scores, labels, spans)
-    served_truth = _judge(scores[served], labels[served], spans)
+    """`scores` are out of fold, and `served` are the served model's for texts that it has not seen."""
+    truth = _judge(scores, labels, spans)
 
     def qualities(taken: Floats) -> Floats:
-        measured, expected = (
-            mean_macro_f1(labels, taken + tilt, spans),
-            -expected_cost(truth, taken + tilt, spans),
+        return np.array(
+            [mean_macro_f1(labels, taken + tilt, spans), -expected_cost(truth, taken + tilt, spans)]
         )
-        # The served model learnt from more rows than any fold, and may make better use of its late layers.
-        return np.array([measured, expected, -expected_cost(served_truth, taken[served] + tilt, spans)])
 
-    limits = qualities(deepest) - budget * np.array([_SPENT, _SPENT, 1])
-    # The served model's few rows count as much as all the others.
-    shares = np.ones((len(scores), 1))
-    shares[served] = len(scores) / len(served_truth)
-    return boldest_exits(
-        scores, exits, spans, lambda taken: all(qualities(taken) >= limits), tilt, shares
-    ).thresholds
+    def served_cost(taken: Floats) -> float:
+        # These rows are too few to fit a judge, so the last head is taken at its word, which errs high.
+        return expected_cost(served[:, -1], taken + tilt, spans)
+
+    limits, most = qualities(scores[:, -1]) - budget * _SPENT, served_cost(served[:, -1]) + budget
+    exits = boldest_exits(scores, exits, spans, lambda taken: all(qualities(taken) >= limits), tilt)
+    # The served model learnt from more rows than any fold, and may make better use of its late layers.
+    # Its rows only check: thresholds fitted to them would dodge their few mistakes, and hide the cost.
+    return tightened(served, exits, spans, lambda taken: served_cost(taken) <= most).thresholds
 
 
 def _judge(scores: Floats, labels: Ints, spans: Sequence[slice]) -> Floats:

@@ -17,9 +17,9 @@ _BATCH, _RATE = 32, 3e-3
 _MEMORY_BYTES = 2 << 30
 
 
-def fit_exit_heads(network: Network, texts: Sequence[str], epochs: int) -> None:
+def fit_exit_heads(network: Network, tokens: Sequence[list[int]], epochs: int) -> None:
     generator = np.random.default_rng(0)
-    batches = _hidden_states(network, split_windows(network.tokens(texts), network.window)[0], generator)
+    batches = _hidden_states(network, split_windows(tokens, network.window)[0], generator)
     optimiser = torch.optim.AdamW(network.heads.parameters(), _RATE)
     rates = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, epochs * len(batches))
     with progress("Fitting exits", epochs) as advance:

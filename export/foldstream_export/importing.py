@@ -47,7 +47,7 @@ def import_bundle(name: str, out: Path, sample: Sequence[str], max_tokens: int, 
     choose, fit = sample[: len(sample) // 3], sample[len(sample) // 3 :]
     with workspace(out, "import") as space:
         if network.heads:
-            fit_exit_heads(network, fit, epochs=20)
+            fit_exit_heads(network, network.tokens(fit), epochs=20)
         draft = Draft(space.bundle, Schema(("text",), id="id"), targets, threads)
         spec = write_encoder(network, draft, name, choose, fixed_scales=False)
         if "int8" in spec.graphs:

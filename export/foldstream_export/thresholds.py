@@ -14,6 +14,8 @@ _PRICES = np.geomspace(2000, 2, 50)
 # The last layer computes one token's row, but keys and values for all.
 _LAST_LAYER_SAVING = 0.8
 _ROUNDS = 3
+# Factors on the doubt that thresholds allow. From cautious to bold.
+_DOUBTS = np.linspace(0, 1, 41).tolist()
 
 
 def boldest_exits(
@@ -22,13 +24,12 @@ def boldest_exits(
     spans: Sequence[slice],
     acceptable: Callable[[Floats], bool],
     tilt: Floats | float = 0.0,
-    shares: Floats | float = 1.0,
 ) -> Exits:
     """Lowers the price of a mistake until the scores that result are first unacceptable.
 
     A late exit may be less sure than an early one, since the layers after it would change little. That
     saves a fifth more layers than one threshold for all, at the same quality.
-    `tilt` holds the classes' log-weights, and `shares` weigh the texts.
+    `tilt` holds the classes' log-weights.
     """
     if len(exits.depths) == 1:
         return exits
@@ -36,11 +37,25 @@ def boldest_exits(
     sureness, regret = confidence(scores, spans), _regret(scores + tilt, spans)
     work = np.array([*exits.depths[:-1], exits.depths[-1] - _LAST_LAYER_SAVING]) / exits.depths[-1]
     for price in _PRICES:
-        bolder = replace(exits, thresholds=_cheapest(sureness, shares * (work + price * regret)))
+        bolder = replace(exits, thresholds=_cheapest(sureness, work + price * regret))
         if not acceptable(take_exits(logits, bolder, spans)[0]):
             break
         exits = bolder
     return exits
+
+
+def tightened(
+    logits: Floats, exits: Exits, spans: Sequence[slice], acceptable: Callable[[Floats], bool]
+) -> Exits:
+    """Raises all thresholds together, no further than needed. Being one choice, it takes few texts."""
+    safe = replace(exits, thresholds=())
+    for doubt in _DOUBTS:
+        raised = [max(each, round(1 - doubt * (1 - each), 6)) if each else 0.0 for each in exits.thresholds]
+        bolder = replace(exits, thresholds=tuple(raised))
+        if not acceptable(take_exits(logits, bolder, spans)[0]):
+            break
+        safe = bolder
+    return safe
 
 
 def _regret(scores: Floats, spans: Sequence[slice]) -> Floats:

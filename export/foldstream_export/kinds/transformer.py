@@ -29,7 +29,7 @@ class Trainer:
         if self._network.heads and len(self._job.corpus.targets) == 1:
             # While the layers under them moved, the heads lagged. Fitted again, they settle texts earlier.
             rows = np.random.default_rng(0).permutation(self._job.splits.fit)[:MOST_TEXTS]
-            fit_exit_heads(self._network, self._job.corpus.texts(rows), epochs=3)
+            fit_exit_heads(self._network, self._folds.examples.take(rows).tokens, epochs=3)
         trained = export_within_budget(self._network, self._name, folds, self._job, draft)
         if self._job.checkpoint:
             self._network.save(self._job.checkpoint, self._name, self._job.corpus.targets[0].classes)
