@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import numpy as np
@@ -62,6 +63,15 @@ def test_each_graph_equals_torch(exported, texts, graph):
         wanted,
         atol=TOLERANCE[graph],
     )
+
+
+def test_a_shift_moves_every_texts_logits_alike(exported, texts):
+    network = copy.deepcopy(exported[0])
+    tokens = network.tokens(texts)
+    before = network.infer(tokens)[0]
+    shifts = np.random.default_rng(0).normal(size=before.shape[1:]).astype(np.float32)
+    network.shift(shifts)
+    np.testing.assert_allclose(network.infer(tokens)[0], before + shifts, atol=1e-5)
 
 
 @pytest.mark.parametrize("graph", ["fp32", "fp16"])

@@ -12,6 +12,7 @@ from foldstream_export.budget import thresholds_within
 from foldstream_export.calibration import expected_cost, rounding_cost
 from foldstream_export.checks import check_leaks
 from foldstream_export.corpus import Corpus
+from foldstream_export.mixing import fit_shifts
 from foldstream_export.network import Network
 from foldstream_export.recipe import Recipe
 from foldstream_export.splits import Splits
@@ -163,6 +164,24 @@ def test_a_stacker_is_left_out_where_its_better_probabilities_choose_worse_label
     rest = labels, np.arange(4000), Splits(*np.split(np.arange(4000), [2700, 3600, 3800]), []), 0, 1
     assert not StackerSearch(features, ["score:a"], scores, np.ones(2), *rest).run()
     assert StackerSearch(features, ["score:a"], scores, np.array([1, 6]), *rest).run()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_shifts_undo_a_bias_of_each_exit_and_target(seed):
+    draw, spans = np.random.default_rng(seed), [slice(0, 3), slice(3, 5)]
+    true = draw.normal(0, 1.5, (6000, 1, 5))
+    labels = np.stack(
+        [(true[:, 0] + draw.gumbel(size=(6000, 5)))[:, s].argmax(axis=1) for s in spans], axis=1
+    )
+    labels[::3, 1] = -1
+    biased = true + draw.uniform(-0.8, 0.8, (2, 5))
+    found = log_softmax(biased + fit_shifts(biased, labels, spans), spans)
+    assert np.abs(found - log_softmax(true, spans)).max() < 0.15
+
+
+def test_a_class_that_the_sample_lacks_is_not_shifted_out_of_reach():
+    logits, labels = np.tile([[[0.0, 0.0, -6.0]]], (3000, 1, 1)), np.arange(3000)[:, None] % 2
+    assert np.ptp(fit_shifts(logits, labels, [slice(0, 3)])) < 1
 
 
 def test_the_exit_threshold_stops_where_the_budget_does():

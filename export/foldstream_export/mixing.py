@@ -13,6 +13,8 @@ from foldstream.quality import confusion, macro_f1
 _LARGEST_WEIGHT = 20
 # It keeps the bias of a class with hardly any rows finite.
 _BIAS_PENALTY = 0.05
+# A network's biases are seldom off by more than a half, and a rare class's few rows should not say otherwise.
+_SHIFT_PENALTY = 2.0
 _TILTS = np.linspace(0, 1.25, 11)
 # Class weights let a label differ from the likeliest class, so they must gain this much macro-F1.
 _WORTHWHILE = 0.01
@@ -51,6 +53,21 @@ def _log_loss(logits: Floats, wanted: Floats) -> tuple[float, Floats]:
     """With its gradient by logit."""
     scores = log_softmax(logits, [slice(None)])
     return -(wanted * scores).sum(), np.exp(scores) - wanted
+
+
+def fit_shifts(logits: Floats, labels: Ints, spans: Sequence[slice]) -> Floats:
+    """By exit and class: what to add to the logits, so that they expect each class as often as it occurs."""
+
+    def loss(shift: Floats, part: Floats, wanted: Floats) -> tuple[float, Floats]:
+        value, errors = _log_loss(part + shift, wanted)
+        return value + _SHIFT_PENALTY * (shift**2).sum(), errors.sum(axis=0) + 2 * _SHIFT_PENALTY * shift
+
+    shifts = np.zeros(logits.shape[1:], np.float32)
+    for span, truth in zip(spans, labels.T, strict=True):
+        wanted = np.eye(span.stop - span.start)[truth[truth >= 0]]
+        for shift, part in zip(shifts[:, span], logits[truth >= 0, :, span].swapaxes(0, 1), strict=True):
+            shift[:] = minimize(loss, np.zeros(len(shift)), (part, wanted), "L-BFGS-B", jac=True).x
+    return shifts
 
 
 def fit_calibration(logits: Floats, labels: Ints, spans: Sequence[slice]) -> tuple[Floats, Floats]:

@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from foldstream.arrays import Floats
 from foldstream.errors import FoldstreamError
 from foldstream_export.emoji import add_emoji
 from foldstream_export.families import family_of
@@ -74,6 +75,14 @@ class Network(Learner):
             "logits": torch.stack([*logits, result.logits][: len(self.depths)], dim=1),
             "embedding": torch.stack([states[:, 0] for states in hidden], dim=1),
         }
+
+    @torch.no_grad()
+    def shift(self, shifts: Floats) -> None:
+        """Adds to the logits of every text, by exit and class."""
+        last = [each for each in self.classifier.modules() if isinstance(each, nn.Linear)][-1]
+        biases = [*(head.project.bias[self.classes :] for head in self.heads), last.bias]
+        for bias, shift in zip(biases, shifts, strict=False):
+            bias += torch.from_numpy(shift).to(self.device)
 
     def save(self, folder: Path, base: str, classes: Sequence[str]) -> None:
         """The classifier without its exit heads, for transformers and other engines."""

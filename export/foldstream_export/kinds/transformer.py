@@ -12,7 +12,10 @@ from foldstream_export.distil import MOST_TEXTS, fit_exit_heads
 from foldstream_export.draft import Draft
 from foldstream_export.folds import FoldTrainer, start_torch
 from foldstream_export.kinds import Job, Trained
+from foldstream_export.mixing import fit_shifts
 from foldstream_export.network import Network
+
+_SHIFTING_TEXTS = 3000
 
 
 class Trainer:
@@ -26,13 +29,18 @@ class Trainer:
 
     def train(self, draft: Draft, kept: Path) -> Trained:
         folds = self._folds.run(kept, self._teacher.opinions(kept / "teacher") if self._teacher else ())
-        if self._network.heads and len(self._job.corpus.targets) == 1:
+        corpus, fit = self._job.corpus, self._job.splits.fit
+        sample = self._folds.examples.take(np.random.default_rng(0).permutation(fit)[:MOST_TEXTS])
+        # Fine-tuning ends with some classes favoured by chance, even on the rows that it learnt from.
+        logits, _ = self._network.infer(sample.tokens[:_SHIFTING_TEXTS])
+        self._network.shift(fit_shifts(logits, sample.labels[:_SHIFTING_TEXTS], corpus.spans))
+        folds.logits[fit] += fit_shifts(folds.logits[fit], corpus.labels[fit], corpus.spans)
+        if self._network.heads and len(corpus.targets) == 1:
             # While the layers under them moved, the heads lagged. Fitted again, they settle texts earlier.
-            rows = np.random.default_rng(0).permutation(self._job.splits.fit)[:MOST_TEXTS]
-            fit_exit_heads(self._network, self._folds.examples.take(rows).tokens, epochs=3)
+            fit_exit_heads(self._network, sample.tokens, epochs=3)
         trained = export_within_budget(self._network, self._name, folds, self._job, draft)
         if self._job.checkpoint:
-            self._network.save(self._job.checkpoint, self._name, self._job.corpus.targets[0].classes)
+            self._network.save(self._job.checkpoint, self._name, corpus.targets[0].classes)
         return trained
 
 
