@@ -1,5 +1,6 @@
 """Other engines running the same checkpoint. Each takes texts and a batch size, and returns class numbers."""
 
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +34,9 @@ class Setup:
 
         tokenizer = Tokenizer.from_file(str(self.onnx() / "tokenizer.json"))
         tokenizer.no_padding()
-        tokenizer.enable_truncation(tokenizer.truncation["max_length"] if tokenizer.truncation else 512)
+        # The limit that transformers uses. That in tokenizer.json may be left over from pretraining.
+        limit = json.loads((self.onnx() / "tokenizer_config.json").read_text())["model_max_length"]
+        tokenizer.enable_truncation(min(limit, 512))
 
         def cut(texts: Sequence[str], size: int, *, sort: bool = True) -> Iterator[Any]:
             tokens = [each.ids for each in tokenizer.encode_batch_fast(list(texts))]

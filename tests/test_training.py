@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import transformers
+from tokenizers import Tokenizer
 
 from foldstream import Classifier, FoldstreamError
 from foldstream.bundle import Bundle
@@ -288,3 +289,15 @@ def test_an_emoji_that_the_vocabulary_lacks_starts_from_its_name(tmp_path):
     assert (
         transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")("\N{BATTERY}").input_ids[1] == battery
     )
+
+
+def test_a_checkpoint_cuts_texts_as_it_was_trained_to_and_not_as_its_base_did(tmp_path):
+    base = save_encoder(tmp_path / "encoder")
+    tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+    tokenizer.enable_truncation(8)
+    tokenizer.enable_padding(length=8)
+    tokenizer.save(str(base / "tokenizer.json"))
+    network = Network.pretrained(str(base), 2, 40, exits=False, aspects=False)
+    network.save(tmp_path / "saved", str(base), ["a", "b"])
+    saved, texts = Tokenizer.from_file(str(tmp_path / "saved/tokenizer.json")), ["thanks", "the app " * 30]
+    assert [each.ids for each in saved.encode_batch(texts)] == network.tokens(texts)

@@ -92,6 +92,9 @@ class Network(Learner):
         wrapper = transformers.AutoTokenizer.from_pretrained(base, model_max_length=self.window)
         added = sorted(self.tokenizer.get_added_tokens_decoder().items())
         wrapper.add_tokens([token for _, token in added if not token.special])
+        # Engines that read tokenizer.json alone would otherwise cut and pad as the base model did.
+        wrapper.backend_tokenizer.no_padding()
+        wrapper.backend_tokenizer.enable_truncation(self.window)
         wrapper.save_pretrained(folder)
 
 
