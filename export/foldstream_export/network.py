@@ -80,8 +80,8 @@ class Network(Learner):
     def shift(self, shifts: Floats) -> None:
         """Adds to the logits of every text, by exit and class."""
         last = [each for each in self.classifier.modules() if isinstance(each, nn.Linear)][-1]
-        biases = [*(head.project.bias[self.classes :] for head in self.heads), last.bias]
-        for bias, shift in zip(biases, shifts, strict=False):
+        votes = [head.get_parameter("project.bias")[self.classes :] for head in self.heads]
+        for bias, shift in zip([*votes, last.bias], shifts, strict=False):
             bias += torch.from_numpy(shift).to(self.device)
 
     def save(self, folder: Path, base: str, classes: Sequence[str]) -> None:
