@@ -14,7 +14,8 @@ from foldstream.schema import Schema, Target
 from foldstream.sessions import Session
 from foldstream.tokens import buckets, split_windows, tokenise
 from foldstream_export.draft import Draft
-from foldstream_export.graphs.quantise import quantise_weights
+from foldstream_export.graphs.observe import observe
+from foldstream_export.graphs.rounding import round_weights
 from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
 from foldstream_export.graphs.writer import write_encoder
@@ -91,7 +92,8 @@ def test_the_smoothed_stages_equal_torch_before_quantising(exported, texts, tmp_
     logits, embedding = network.infer(tokens)
     tensors = {"input_ids": np.array(tokens)}
     for exit, stage in enumerate(build_stages(network, network.family)):
-        onnx.save(smooth(stage, network.config.hidden_size, [tensors])[0], tmp_path / "stage.onnx")
+        seen, _ = observe(stage, network.width, [tensors])
+        onnx.save(smooth(stage, network.width, seen)[0], tmp_path / "stage.onnx")
         found = Session(tmp_path / "stage.onnx", "cpu").run(tensors)
         np.testing.assert_allclose(found["logits"][:, 0], logits[:, exit], atol=1e-5)
         np.testing.assert_allclose(found["embedding"][:, 0], embedding[:, exit], atol=2e-3)
@@ -152,11 +154,29 @@ def test_cuda_equals_torch(exported, texts, graph):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_pair_of_int8_weights_can_saturate(seed):
-    matrix = np.random.default_rng(seed).standard_t(3, (64, 40)).astype(np.float32)
-    weights, scales = quantise_weights(matrix)
+    draw = np.random.default_rng(seed)
+    # Weights of one size put many pairs at the limit, where a carried error could push them over.
+    matrix = (draw.choice([-1, 1], (64, 40)) * draw.uniform(0.99, 1, (64, 40))).astype(np.float32)
+    weights, scales = round_weights(matrix, correlated_rows(draw, 500, 64))
     pairs = weights.astype(int).reshape(32, 2, 40)
     assert 255 * max(pairs.clip(0).sum(axis=1).max(), -pairs.clip(None, 0).sum(axis=1).min()) < 2**15
-    assert (np.abs(weights * scales - matrix) <= scales * 0.5001).all()
+    assert (np.abs(weights * scales - matrix) < 3 * scales).all()
+
+
+def correlated_rows(draw, count, width):
+    shared = draw.normal(0.5, 1, (count, 6)) @ draw.normal(size=(6, width))
+    return (shared + draw.normal(0, 0.3, (count, width))).astype(np.float32)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("sampled", "most"), [(0, 1.001), (2, 1.2), (500, 0.6)])
+def test_a_sample_cuts_the_error_of_int8_weights_and_a_poor_one_does_little_harm(seed, sampled, most):
+    draw = np.random.default_rng(seed)
+    matrix, rows = draw.standard_t(3, (65, 40)).astype(np.float32), correlated_rows(draw, 1000, 65)
+    weights, scales = round_weights(matrix, rows[:sampled] if sampled else 0 * rows)
+    ours, nearest = (rows[500:] @ (each * scales - matrix) for each in (weights, np.rint(matrix / scales)))
+    assert np.linalg.norm(ours) < most * np.linalg.norm(nearest)
+    assert np.linalg.norm(ours.mean(axis=0)) < most * np.linalg.norm(nearest.mean(axis=0))
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -23,12 +23,14 @@ from foldstream_export.thresholds import boldest_exits, tightened
 log = logging.getLogger(__name__)
 # A cost measured on some rows differs on others, so only this share of the budget is spent.
 _SPENT = 0.5
+_SAMPLED = 500
 
 
 def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job, draft: Draft) -> Trained:
     corpus, fit, choose, spans = job.corpus, job.splits.fit, job.splits.choose, job.corpus.spans
-    texts = corpus.texts(choose)
-    spec = write_encoder(network, draft, base, texts, fixed_scales=True)
+    # int8 is fitted to other rows than those that measure its cost.
+    sample, texts = np.random.default_rng(0).permutation(fit)[:_SAMPLED], corpus.texts(choose)
+    spec = write_encoder(network, draft, base, corpus.texts(sample), fixed_scales=True)
     exact = draft.encoder(spec, "fp32").logits(texts)
     exits = replace(spec.exits, temperatures=calibrate(exact, corpus.labels[choose], spans))
     fold_exits = replace(exits, temperatures=calibrate(folds.logits[fit], corpus.labels[fit], spans))

@@ -26,6 +26,7 @@ def fit_mix(
     spans: Sequence[slice],
     base: Floats | None = None,
     gate: Floats | None = None,
+    penalty: float = _BIAS_PENALTY,
 ) -> Mix:
     """Minimises the log-loss of `base + gate * mix(parts)`, with a weight per part and target."""
     base = np.zeros_like(parts[0]) if base is None else base
@@ -33,20 +34,22 @@ def fit_mix(
     weights, biases = np.zeros((len(parts), spans[-1].stop)), np.zeros(spans[-1].stop)
     for span, truth in zip(spans, labels.T, strict=True):
         known = truth >= 0
-        stacked = np.array([part[known, span] for part in parts], np.float64)
+        stacked = np.array(parts, np.float64).reshape(-1, *base.shape)[:, known, span]
         bounds = [(0, _LARGEST_WEIGHT)] * len(parts) + [(None, None)] * stacked.shape[-1]
-        arguments = stacked, np.eye(stacked.shape[-1])[truth[known]], base[known, span], gate[known]
+        arguments = stacked, np.eye(stacked.shape[-1])[truth[known]], base[known, span], gate[known], penalty
         fitted = minimize(_loss, np.zeros(len(bounds)), arguments, jac=True, bounds=bounds).x
         weights[:, span], biases[span] = fitted[: len(parts), None], fitted[len(parts) :]
     return Mix(weights.round(5).tolist(), biases.round(5).tolist())
 
 
-def _loss(values: Floats, parts: Floats, wanted: Floats, base: Floats, gate: Floats) -> tuple[float, Floats]:
+def _loss(
+    values: Floats, parts: Floats, wanted: Floats, base: Floats, gate: Floats, penalty: float
+) -> tuple[float, Floats]:
     weights, biases = values[: len(parts)], values[len(parts) :]
     loss, errors = _log_loss(base + gate * (np.tensordot(weights, parts, 1) + biases), wanted)
     errors *= gate
-    gradient = [np.tensordot(parts, errors), errors.sum(axis=0) + 2 * _BIAS_PENALTY * biases]
-    return loss + _BIAS_PENALTY * (biases**2).sum(), np.concatenate(gradient)
+    gradient = [np.tensordot(parts, errors), errors.sum(axis=0) + 2 * penalty * biases]
+    return loss + penalty * (biases**2).sum(), np.concatenate(gradient)
 
 
 def _log_loss(logits: Floats, wanted: Floats) -> tuple[float, Floats]:
@@ -57,17 +60,8 @@ def _log_loss(logits: Floats, wanted: Floats) -> tuple[float, Floats]:
 
 def fit_shifts(logits: Floats, labels: Ints, spans: Sequence[slice]) -> Floats:
     """By exit and class: what to add to the logits, so that they expect each class as often as it occurs."""
-
-    def loss(shift: Floats, part: Floats, wanted: Floats) -> tuple[float, Floats]:
-        value, errors = _log_loss(part + shift, wanted)
-        return value + _SHIFT_PENALTY * (shift**2).sum(), errors.sum(axis=0) + 2 * _SHIFT_PENALTY * shift
-
-    shifts = np.zeros(logits.shape[1:], np.float32)
-    for span, truth in zip(spans, labels.T, strict=True):
-        wanted = np.eye(span.stop - span.start)[truth[truth >= 0]]
-        for shift, part in zip(shifts[:, span], logits[truth >= 0, :, span].swapaxes(0, 1), strict=True):
-            shift[:] = minimize(loss, np.zeros(len(shift)), (part, wanted), "L-BFGS-B", jac=True).x
-    return shifts
+    mixes = (fit_mix([], labels, spans, each, penalty=_SHIFT_PENALTY) for each in logits.swapaxes(0, 1))
+    return np.array([mix.biases for mix in mixes], np.float32)
 
 
 def fit_calibration(logits: Floats, labels: Ints, spans: Sequence[slice]) -> tuple[Floats, Floats]:

@@ -1,6 +1,6 @@
 """Chooses how confident each exit must be."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -36,22 +36,32 @@ def boldest_exits(
     scores = exit_scores(logits, exits, spans)
     sureness, regret = confidence(scores, spans), _regret(scores + tilt, spans)
     work = np.array([*exits.depths[:-1], exits.depths[-1] - _LAST_LAYER_SAVING]) / exits.depths[-1]
-    for price in _PRICES:
-        bolder = replace(exits, thresholds=_cheapest(sureness, work + price * regret))
-        if not acceptable(take_exits(logits, bolder, spans)[0]):
-            break
-        exits = bolder
-    return exits
+    trials = (_cheapest(sureness, work + price * regret) for price in _PRICES)
+    return _last_acceptable(logits, exits, spans, acceptable, trials)
 
 
 def tightened(
     logits: Floats, exits: Exits, spans: Sequence[slice], acceptable: Callable[[Floats], bool]
 ) -> Exits:
     """Raises all thresholds together, no further than needed. Being one choice, it takes few texts."""
+    trials = (
+        tuple(max(each, round(1 - doubt * (1 - each), 6)) if each else 0.0 for each in exits.thresholds)
+        for doubt in _DOUBTS
+    )
+    return _last_acceptable(logits, exits, spans, acceptable, trials)
+
+
+def _last_acceptable(
+    logits: Floats,
+    exits: Exits,
+    spans: Sequence[slice],
+    acceptable: Callable[[Floats], bool],
+    trials: Iterable[tuple[float, ...]],
+) -> Exits:
+    """Tries ever bolder thresholds. If even the first fail, no text leaves early."""
     safe = replace(exits, thresholds=())
-    for doubt in _DOUBTS:
-        raised = [max(each, round(1 - doubt * (1 - each), 6)) if each else 0.0 for each in exits.thresholds]
-        bolder = replace(exits, thresholds=tuple(raised))
+    for thresholds in trials:
+        bolder = replace(exits, thresholds=thresholds)
         if not acceptable(take_exits(logits, bolder, spans)[0]):
             break
         safe = bolder

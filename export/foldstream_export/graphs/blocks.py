@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from foldstream_export.families import Family, Layer
 from foldstream_export.graphs.builder import CONTRIB, Builder
@@ -45,14 +44,8 @@ def attend(add: Builder, projected: str, classes: int, penalty: str | None = Non
     return add("Reshape", add("FusedMatMul", attention, votes, transB=1, domain=CONTRIB), [0, 1, -1])
 
 
-def fused(*parts: Any) -> tuple[Any, Any]:
-    """Several linear layers' weights and biases, as one product's."""
-    return torch.cat([part.weight for part in parts]).T.contiguous(), torch.cat([part.bias for part in parts])
-
-
-def dense(add: Builder, source: str, *parts: Any) -> str:
-    weight, bias = fused(*parts)
-    return add("Add", add("MatMul", source, weight), bias)
+def dense(add: Builder, source: str, linear: Any) -> str:
+    return add("Add", add("MatMul", source, linear.weight.T.contiguous()), linear.bias)
 
 
 def _norm(add: Builder, left: str, right: str, norm: Any) -> str:

@@ -2,9 +2,10 @@
 
 import numpy as np
 import onnx
+import torch
 
 from foldstream_export.families import Family
-from foldstream_export.graphs.blocks import after_attention, attend, classify, dense, embed, fused
+from foldstream_export.graphs.blocks import after_attention, attend, classify, dense, embed
 from foldstream_export.graphs.builder import CONTRIB, Builder
 from foldstream_export.network import Network
 
@@ -22,7 +23,9 @@ def build_packed(network: Network, family: Family) -> onnx.ModelProto:
     )
     heads, logits, embeddings = dict(zip(network.depths, network.heads, strict=False)), [], []
     for depth, layer in enumerate(family.layers_of(classifier), 1):
-        inputs = hidden, *fused(layer.query, layer.key, layer.value), "offsets", "bounds"
+        qkv = layer.query, layer.key, layer.value
+        weight = torch.cat([part.weight for part in qkv]).T.contiguous()
+        inputs = hidden, weight, torch.cat([part.bias for part in qkv]), "offsets", "bounds"
         context = add(
             "PackedAttention", *inputs, num_heads=network.config.num_attention_heads, domain=CONTRIB
         )

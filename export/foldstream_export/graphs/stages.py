@@ -1,10 +1,11 @@
 """The CPU form of a BERT-shaped network: one graph per exit.
 
-A bucket holds texts of one length, so there is no mask and no padding. Q, K and V are one product, and
-the last layer computes only the first token's row. Sums over tokens are written as matrix products,
-because ONNX Runtime's reductions change their order of addition with the batch's size.
+A bucket holds texts of one length, so there is no mask and no padding. The last layer computes only the
+first token's row. Sums over tokens are written as matrix products, because ONNX Runtime's reductions change
+their order of addition with the batch's size.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,19 +45,17 @@ def build_stages(network: Network, family: Family) -> Iterator[onnx.ModelProto]:
 def _layer(add: Builder, hidden: str, layer: Layer, heads: int, *, first_only: bool) -> str:
     size = layer.query.out_features // heads
 
-    def by_head(source: str, *parts: Any) -> list[str]:
-        split = add("Reshape", dense(add, source, *parts), [0, 0, len(parts), heads, size])
-        stacked = add("Transpose", split, perm=[2, 0, 3, 1, 4])
-        return [add("Gather", stacked, place) for place in range(len(parts))]
+    def by_head(source: str, part: Any) -> str:
+        return add("Reshape", dense(add, source, part), [0, 0, heads, size])
 
+    # With tokens as the first axis, the products of attention read each head in place, without a copy.
+    asking = tokens = add("Transpose", hidden, perm=[1, 0, 2])
     if first_only:
-        key, value = by_head(hidden, layer.key, layer.value)
-        hidden = _first_token(add, hidden)
-        (query,) = by_head(hidden, layer.query)
-    else:
-        query, key, value = by_head(hidden, layer.query, layer.key, layer.value)
-    scores = add("FusedMatMul", query, key, transB=1, alpha=size**-0.5, domain=CONTRIB)
-    context = add("Transpose", add("MatMul", add("Softmax", scores), value), perm=[0, 2, 1, 3])
+        asking, hidden = add("Gather", tokens, [0]), _first_token(add, hidden)
+    query, key, value = by_head(asking, layer.query), by_head(tokens, layer.key), by_head(tokens, layer.value)
+    product = functools.partial(add, "FusedMatMul", transBatchB=1, domain=CONTRIB)
+    scores = product(query, key, transBatchA=1, transB=1, alpha=size**-0.5)
+    context = add("Transpose", product(add("Softmax", scores), value), perm=[0, 2, 1, 3])
     return after_attention(add, add("Reshape", context, [0, 0, -1]), hidden, layer)
 
 

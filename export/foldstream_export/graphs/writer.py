@@ -1,6 +1,7 @@
 """Writes a network's tokenizer and graphs into a bundle, and checks each graph against torch."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,10 +17,11 @@ from foldstream.schema import class_spans
 from foldstream.tokens import pad, split_windows
 from foldstream_export.draft import Draft
 from foldstream_export.graphs.half import fuse_and_halve
+from foldstream_export.graphs.observe import Tensors, observe
 from foldstream_export.graphs.packed import build_packed
 from foldstream_export.graphs.quantise import quantise
 from foldstream_export.graphs.reference import export_reference, export_traced
-from foldstream_export.graphs.smooth import Tensors, smooth
+from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
 from foldstream_export.learner import Learner
 from foldstream_export.network import Network
@@ -37,7 +39,7 @@ PROBES = (
     "Not bad, not great: 3 out of 5.",
     "The committee votes on the bill tomorrow at 10am.",
 )
-_CHECKED_CHARACTERS = 8000
+_SAMPLED_TOKENS = 4096
 # The most that a graph's probabilities may differ from torch's, on average.
 _TOLERANCE: dict[GraphName, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 5e-2}
 
@@ -45,13 +47,13 @@ _TOLERANCE: dict[GraphName, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 5e-2}
 def write_encoder(
     network: Learner, draft: Draft, base: str, texts: Sequence[str], *, fixed_scales: bool
 ) -> EncoderSpec:
-    """It runs fp32 at full depth. The first few `texts` join the probes in scaling int8 and checking it.
+    """It runs fp32 at full depth. The first few `texts` join the probes in fitting int8 and checking it.
 
     Fixed scales are a tenth faster than a scale per token, and round logits by half as much again.
     """
     network.to("cpu").eval()
     network.tokenizer.save(str(tokenizer := draft.path("tokenizer.json")))
-    enough = np.searchsorted(np.cumsum([len(text) for text in texts]), _CHECKED_CHARACTERS)
+    enough = np.searchsorted(np.cumsum([len(ids) for ids in network.tokens(texts)]), _SAMPLED_TOKENS)
     texts, spans = [*PROBES, *texts[: int(enough) + 1]], class_spans(draft.targets)
     files = _write_graphs(network, draft, texts, fixed_scales=fixed_scales)
     spec = EncoderSpec(
@@ -102,10 +104,13 @@ def _write_graphs(
     stages = build_stages(network, network.family) if network.family else [reference]
     batches = (pad([ids], network.pad_id) for ids in split_windows(network.tokens(texts), network.window)[0])
     samples: list[Tensors] = [{"input_ids": ids, "attention_mask": mask} for ids, mask in batches]
+    # An input with one row per text shows too little of its range to fix a scale, and gains no time by it.
+    fixing_rows = len(samples) if fixed_scales else math.inf
     for number, stage in enumerate(stages, 1):
         int8.append(draft.path(f"int8-{number}.onnx"))
-        smoothed, ranges, outputs = smooth(stage, network.width, samples)
+        seen, outputs = observe(stage, network.width, samples)
+        smoothed, seen = smooth(stage, network.width, seen)
         samples = [{"hidden": each.get("next_hidden")} for each in outputs]
-        onnx.save(quantise(smoothed, network.width, ranges if fixed_scales else {}), int8[-1])
+        onnx.save(quantise(smoothed, network.width, seen, fixing_rows), int8[-1])
     onnx.save(fuse_and_halve(reference, network.config), fp16)
     return {"fp32": [fp32], "fp16": [fp16], "int8": int8}
