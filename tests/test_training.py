@@ -145,26 +145,40 @@ def test_a_stacker_is_left_out_where_it_would_harm_later_rows():
     labels = draw.integers(2, size=1000)
     # The feature gives the label away at first, and misleads on the latest rows.
     leak = np.where(np.arange(1000) < 900, labels, 1 - labels).astype(np.float32)
-    numbers = np.c_[leak, draw.normal(size=1000).astype(np.float32)]
-    scores = np.log(np.where(np.eye(2)[labels] > 0, 0.7, 0.3))
-    features = Features(numbers, np.empty((1000, 0), object), np.zeros(1000, int), scores)
-    splits = Splits(*np.split(np.arange(1000), [675, 900, 950]), [])
-    names = ["meta:leak", "embedding:0"]
-    assert not StackerSearch(features, names, scores, np.ones(2), labels, np.arange(1000), splits, 0, 1).run()
+    scores = np.log(np.where(np.eye(2)[labels ^ (draw.random(1000) < 0.3)] > 0, 0.7, 0.3))
+    assert not stacker_for(scores, leak, labels, np.ones(2))
+    assert stacker_for(scores, labels, labels, np.ones(2))
 
 
 def test_a_stacker_is_left_out_where_its_better_probabilities_choose_worse_labels():
     draw = np.random.default_rng(0)
-    signal = draw.normal(size=4000)
-    labels = (draw.random(4000) < 0.2 / (1 + np.exp(-signal))).astype(int)
+    signal, hint = draw.normal(size=(2, 4000))
+    labels = (draw.random(4000) < 0.2 / (1 + np.exp(-signal - 2 * hint))).astype(int)
     # Far too ready to name the rare class. Corrected, it would never name it.
     scores = -np.logaddexp(0, np.c_[signal - 1, 1 - signal])
-    features = Features(
-        np.c_[signal].astype(np.float32), np.empty((4000, 0), object), np.zeros(4000, int), scores
-    )
-    rest = labels, np.arange(4000), Splits(*np.split(np.arange(4000), [2700, 3600, 3800]), []), 0, 1
-    assert not StackerSearch(features, ["score:a"], scores, np.ones(2), *rest).run()
-    assert StackerSearch(features, ["score:a"], scores, np.array([1, 6]), *rest).run()
+    assert not stacker_for(scores, hint, labels, np.ones(2))
+    assert stacker_for(scores, hint, labels, np.array([1, 6]))
+
+
+def test_a_stacker_must_do_more_than_recalibrate_the_folds():
+    kept = []
+    for draw in map(np.random.default_rng, range(4)):
+        signal, hint, noise = draw.normal(size=(3, 2000))
+        labels = (signal + hint + draw.logistic(size=2000) > 0).astype(int)
+        biased = -np.logaddexp(0, np.c_[signal - 1, 1 - signal])
+        kept.append([bool(stacker_for(biased, each, labels, np.ones(2))) for each in (hint, noise)])
+    with_hint, with_noise = np.sum(kept, axis=0)
+    # Noise passes a bar of one standard error about one time in five.
+    assert with_hint == 4 and with_noise <= 1
+
+
+def stacker_for(scores, hint, labels, weights):
+    numbers, rows = np.c_[scores[:, 0], hint].astype(np.float32), np.arange(len(labels))
+    features = Features(numbers, np.empty((len(rows), 0), object), 0 * rows, scores)
+    splits = Splits(*np.split(rows, (len(rows) * np.array([0.675, 0.9, 0.95])).astype(int)), [])
+    return StackerSearch(
+        features, ["score:a", "meta:hint"], scores, weights, labels, rows, splits, 0, 1
+    ).run()
 
 
 @pytest.mark.parametrize("seed", range(5))

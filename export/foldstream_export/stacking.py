@@ -87,6 +87,9 @@ class StackerSearch:
         # Better probabilities can still choose worse labels, for rare classes above all.
         if best.macro_f1 < alone.macro_f1:
             return None
+        # What trees gain from the scores alone are the folds' quirks, which the served model does not share.
+        if not _clearly_gains(self._try(self._columns("score:"), best.depth), best):
+            return None
         model = self._model(best.depth, best.trees).fit(self._pool(self._fit, best.columns))
         return model, [self.names[column] for column in best.columns]
 
@@ -164,7 +167,10 @@ class StackerSearch:
 
 
 def _better(best: Trial, trial: Trial) -> Trial:
+    return trial if _clearly_gains(best, trial) and trial.served_loss <= best.served_loss else best
+
+
+def _clearly_gains(before: Trial, after: Trial) -> bool:
     """A gain must pass its standard error: the number of trees was chosen on these very rows."""
-    gains = best.losses - trial.losses
-    clear = gains.mean() > gains.std() / np.sqrt(len(gains))
-    return trial if clear and trial.served_loss <= best.served_loss else best
+    gains = before.losses - after.losses
+    return bool(gains.mean() > gains.std() / np.sqrt(len(gains)))
