@@ -227,9 +227,9 @@ def test_exits_keep_the_budget_of_a_served_model_that_is_deeper_than_its_folds()
         scores, taken = take_exits(fresh, Exits(exits.depths, exits.temperatures, thresholds), spans)
         costs.append(expected_cost(fresh[:, -1], scores, spans))
         depths.append(taken.mean() + 1)
-    # Judged on 160 rows, a single bundle's cost is anywhere up to three times the budget.
-    assert np.median(costs) < 0.005
-    assert np.mean(costs) < 0.007
+    # Judged on 160 rows, a single bundle's cost is anywhere up to twice the budget.
+    assert np.mean(costs) < 0.005
+    assert max(costs) < 0.01
     assert max(depths) < 6.5
 
 

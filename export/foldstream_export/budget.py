@@ -23,6 +23,9 @@ from foldstream_export.thresholds import boldest_exits, tightened
 log = logging.getLogger(__name__)
 # A cost measured on some rows differs on others, so only this share of the budget is spent.
 _SPENT = 0.5
+# The same on the served model's rows, where costs are overstated.
+_SPENT_AS_SERVED = 0.75
+_BLURRED_ROWS, _BLUR = 4000, 0.5
 _SAMPLED = 500
 
 
@@ -71,7 +74,7 @@ def thresholds_within(
     tilt: Floats,
 ) -> tuple[float, ...]:
     """`scores` are out of fold, and `served` are the served model's for texts that it has not seen."""
-    truth = _judge(scores, labels, spans)
+    truth, served = _judge(scores, labels, spans), _blurred(served, spans)
 
     def qualities(taken: Floats) -> Floats:
         return np.array(
@@ -82,11 +85,22 @@ def thresholds_within(
         # These rows are too few to fit a judge, so the last head is taken at its word, which errs high.
         return expected_cost(served[:, -1], taken + tilt, spans)
 
-    limits, most = qualities(scores[:, -1]) - budget * _SPENT, served_cost(served[:, -1]) + budget
+    limits = qualities(scores[:, -1]) - budget * _SPENT
+    most = served_cost(served[:, -1]) + budget * _SPENT_AS_SERVED
     exits = boldest_exits(scores, exits, spans, lambda taken: all(qualities(taken) >= limits), tilt)
     # The served model learnt from more rows than any fold, and may make better use of its late layers.
     # Its rows only check: thresholds fitted to them would dodge their few mistakes, and hide the cost.
     return tightened(served, exits, spans, lambda taken: served_cost(taken) <= most).thresholds
+
+
+def _blurred(scores: Floats, spans: Sequence[slice]) -> Floats:
+    """Copies of each row, with all its heads moved alike, so that near misses count as partial mistakes.
+
+    A budget allows one or two mistakes in a few hundred rows, and their count alone is mostly luck.
+    """
+    copies = scores.repeat(-(-_BLURRED_ROWS // len(scores)), axis=0)
+    moves = np.random.default_rng(0).normal(0, _BLUR, (len(copies), 1, scores.shape[2]))
+    return log_softmax(copies + moves, spans)
 
 
 def _judge(scores: Floats, labels: Ints, spans: Sequence[slice]) -> Floats:
