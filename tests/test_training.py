@@ -172,9 +172,16 @@ def test_a_stacker_must_do_more_than_recalibrate_the_folds():
     assert with_hint == 4 and with_noise <= 1
 
 
-def stacker_for(scores, hint, labels, weights):
+def test_a_category_alone_earns_a_stacker_and_constant_features_do_not():
+    labels, scores, missing = np.arange(400) % 2, np.log(np.full((400, 2), 0.5)), np.full(400, np.nan)
+    assert stacker_for(scores, missing, labels, np.ones(2), np.array(["a", "b"], object)[labels, None])
+    assert not stacker_for(scores, missing, labels, np.ones(2))
+
+
+def stacker_for(scores, hint, labels, weights, categories=None):
     numbers, rows = np.c_[scores[:, 0], hint].astype(np.float32), np.arange(len(labels))
-    features = Features(numbers, np.empty((len(rows), 0), object), 0 * rows, scores)
+    categories = np.empty((len(rows), 0), object) if categories is None else categories
+    features = Features(numbers, categories, 0 * rows, scores)
     splits = Splits(*np.split(rows, (len(rows) * np.array([0.675, 0.9, 0.95])).astype(int)), [])
     return StackerSearch(
         features, ["score:a", "meta:hint"], scores, weights, labels, rows, splits, 0, 1

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import catboost
@@ -88,10 +88,10 @@ class StackerSearch:
         if best.macro_f1 < alone.macro_f1:
             return None
         # What trees gain from the scores alone are the folds' quirks, which the served model does not share.
-        if not _clearly_gains(self._try(self._columns("score:"), best.depth), best):
+        bare = replace(self, features=self.features._replace(categories=self.features.categories[:, :0]))
+        if not _clearly_gains(bare._try(self._columns("score:"), best.depth), best):
             return None
-        model = self._model(best.depth, best.trees).fit(self._pool(self._fit, best.columns))
-        return model, [self.names[column] for column in best.columns]
+        return self._refit(best), [self.names[column] for column in best.columns]
 
     @property
     def possible(self) -> bool:
@@ -106,9 +106,10 @@ class StackerSearch:
     def scores_with(self, columns: list[int], rows: Ints) -> Floats:
         """What a stacker over these columns would say, whether or not it would be kept."""
         trial = self._try(columns, _DEPTHS[1])
-        return self._scores(
-            self._model(trial.depth, trial.trees).fit(self._pool(self._fit, columns)), columns, rows
-        )
+        return self._scores(self._refit(trial) if trial.columns else None, columns, rows)
+
+    def _refit(self, trial: Trial) -> catboost.CatBoost:
+        return self._model(trial.depth, trial.trees).fit(self._pool(self._fit, trial.columns))
 
     def _columns(self, prefix: str) -> list[int]:
         return [column for column, name in enumerate(self.names) if name.startswith(prefix)]
@@ -119,6 +120,10 @@ class StackerSearch:
         return sorted(candidates[place] for place in np.argsort(-importance)[:EMBEDDING_COLUMNS])
 
     def _try(self, columns: list[int], depth: int) -> Trial:
+        fitted = self.features.take(self._earlier)
+        inputs = np.nan_to_num(fitted.numbers[:, columns], nan=-np.inf), fitted.categories
+        if all((each == each[0]).all() for each in inputs):  # CatBoost would refuse them.
+            return self._judge(None, [], 0)
         model = self._model(depth, _MOST_TREES, early_stopping_rounds=40)
         model.fit(self._pool(self._earlier, columns), eval_set=self._pool(self._later, columns))
         return self._judge(model, columns, depth)
