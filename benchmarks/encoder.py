@@ -31,6 +31,20 @@ def _labels(engine: Engine, records: Sequence[Record], texts: Sequence[str], siz
     return np.load(path)  # type: ignore[no-any-return]
 
 
+def _best_size(engine: Engine, texts: Sequence[str]) -> int:
+    """Tries every fourth of the timed run's largest batches, so that padding is as it will be there."""
+    sizes = _BATCH_SIZES[engine.setup.device]
+    batches = [rows for rows, _ in engine.setup.batches()(texts, sizes[-1])]
+    trial = [texts[row] for rows in batches[len(batches) > 1 :: 4] for row in rows]
+    engine.run([], trial[:16], 8)
+    # Twice over, so that one slow moment does not cost a peer its best size.
+    runs = [(engine.run([], trial, size), size) for size in sizes * 2]
+    # In so short a run, cores that wait for the last large batch would count against it.
+    return min(
+        (run.cpu_seconds if engine.setup.device == "cpu" else run.seconds, size) for run, size in runs
+    )[1]
+
+
 def main(
     bundle: Path,
     checkpoint: str,
@@ -57,7 +71,7 @@ def main(
     data
         The test file.
     calibration
-        Another file, from which OpenVINO calibrates and the peers' batch sizes are chosen.
+        Another file, from which OpenVINO calibrates.
     cache
         A folder for this checkpoint's converted models and the peers' labels.
     texts
@@ -82,18 +96,12 @@ def main(
     ]
 
     # This first pass also converts the models, so that conversion is no part of any engine's memory.
-    labels, sizes = {}, dict.fromkeys(names, 32)
+    labels = {}
     for name in names:
         if name in rivals or (quality and name in (PREDICT, FULL_DEPTH)):
             with Engine(name, bundle, setup) as engine:
-                if name in rivals:
-                    trial = others[: max(64, texts // 4)]
-                    engine.run([], trial[:16], 8)
-                    # Twice over, so that one slow moment does not cost a peer its best size.
-                    tried = [(engine.run([], trial, size).seconds, size) for size in _BATCH_SIZES[device] * 2]
-                    sizes[name] = min(tried)[1]
                 if quality and name != "transformers pipeline":
-                    labels[name] = _labels(engine, *everything, sizes[name])
+                    labels[name] = _labels(engine, *everything, _BATCH_SIZES[device][1])
     if labelled:
         truth, picks = dataset.labels(manifest.targets)[:, 0], np.eye(len(target.classes))
         scores = {name: macro_f1(confusion(truth, picks[found])) for name, found in labels.items()}
@@ -105,6 +113,9 @@ def main(
             engines = [
                 stack.enter_context(Engine(name, bundle, replace(setup, cores=count))) for name in names
             ]
+            sizes = {
+                each.name: _best_size(each, sample[1]) if each.name in rivals else 32 for each in engines
+            }
             runs: dict[str, list[Run]] = {name: [] for name in names}
             for engine in engines:
                 engine.run(sample[0][:64], sample[1][:64], sizes[engine.name])
