@@ -49,7 +49,7 @@ def write_encoder(
 ) -> EncoderSpec:
     """It runs fp32 at full depth. The first few `texts` join the probes in fitting int8 and checking it.
 
-    Fixed scales are a tenth faster than a scale per token, and round logits by half as much again.
+    Fixed scales are a tenth faster than a scale per token, and their logits err by a quarter more.
     """
     network.to("cpu").eval()
     network.tokenizer.save(str(tokenizer := draft.path("tokenizer.json")))
