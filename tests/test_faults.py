@@ -7,7 +7,7 @@ from tests.kafka import http, until
 
 
 def test_routed_input_is_exactly_once_under_every_fault(bundle, tmp_path):
-    with Harness(bundle, tmp_path, seed=1) as harness:
+    with Harness(bundle, tmp_path, seed=1, spare_markers=True) as harness:
         findings = harness.run(list(harness.faults), rate=200, events=5000, users=500)
     assert findings.clean, findings
     assert findings.inputs > 5000 and findings.dead_letters > 100

@@ -24,8 +24,9 @@ COMPACT_OFTEN = {"cleanup.policy": "compact", "segment.ms": "3000", "min.cleanab
 
 
 class Harness(ExitStack):
-    def __init__(self, bundle, folder, seed, *, keyed=False, transactional=True):
+    def __init__(self, bundle, folder, seed, *, keyed=False, transactional=True, spare_markers=False):
         super().__init__()
+        self.spare_markers = spare_markers
         self.bundle, self.folder, self.seed, self.transactional = bundle, folder, seed, transactional
         self.draw, self.injected, self.workers, self.frozen = random.Random(seed), Counter(), [], []
         self.broker = Broker(folder / "kafka", settings={"log.cleaner.backoff.ms": 1000})
@@ -169,8 +170,16 @@ class Harness(ExitStack):
         assert self.workers.pop().end(signal.SIGTERM) == 0
 
     def kill_broker(self, restart_worker=False):
+        # Killed between deciding a commit and writing its markers, a lone broker may never write them.
+        # While the workers are paused it finishes those; transactions that are still open stay open.
+        paused = self.workers if self.spare_markers else []
+        for worker in paused:
+            worker.send(signal.SIGSTOP)
+            time.sleep(0.5)
         self.broker.process.kill()
         self.broker.process.wait()
+        for worker in paused:
+            worker.send(signal.SIGCONT)
         if restart_worker:
             self.workers[0].end()
             self.workers[0] = self.start(0)
