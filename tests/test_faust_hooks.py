@@ -47,7 +47,7 @@ def test_a_coordinator_that_cannot_say_is_not_taken_for_a_group_without_offsets(
     consumer.close()
 
     async def refusing(self, request):
-        if refusals and isinstance(request, OffsetFetchRequest):
+        if refusals and request.API_KEY == OffsetFetchRequest.API_KEY:
             return OffsetFetchResponse_v3(0, [], refusals.pop())
         return await send(self, request)
 
@@ -57,6 +57,7 @@ def test_a_coordinator_that_cannot_say_is_not_taken_for_a_group_without_offsets(
 
     monkeypatch.setattr(GroupCoordinator, "_send_req", refusing)
     assert asyncio.run(values()) == [b"new"]
+    assert not refusals
 
 
 def test_a_reader_closes_while_a_failed_fetch_waits_to_be_retried(kafka, monkeypatch):

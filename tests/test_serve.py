@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -152,6 +153,23 @@ def test_recovery_waits_for_rows_behind_an_open_transaction(service, bundle, pos
     assert http(service.port, "/readyz")[0] == 503
     stranger.abort_transaction(60)
     assert service.predictions(len(posts)) == offline(bundle, posts)
+
+
+def test_a_takeover_waits_for_an_offset_that_fencing_does_not_settle(service, bundle, posts):
+    kafka = service.kafka
+    kafka.create(service.input, 1)
+    service.send(posts[:30])
+    # As a broker that crashed leaves it: the transaction will commit, and no worker can fence it.
+    stranger, consumer = kafka.producer(transactional_id=service.input), kafka.consumer(service.group)
+    stranger.init_transactions(60)
+    stranger.begin_transaction()
+    reached = [TopicPartition(service.input, 0, 20)]
+    stranger.send_offsets_to_transaction(reached, consumer.consumer_group_metadata(), 60)
+    consumer.close()
+    service.start(bundle, "--keyed-by-user", wait=False)
+    until(lambda: re.search("Waiting for a transaction|Serving", service.log.read_text()), "the takeover")
+    stranger.commit_transaction(60)
+    assert service.predictions(10) == offline(bundle, posts[20:30])
 
 
 def test_idle_rows_expire_by_event_time(service, bundle):

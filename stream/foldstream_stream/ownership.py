@@ -134,21 +134,22 @@ class Ownership:
         3. Confirm membership. A worker that was frozen before this step must write nothing.
         4. Fence that producer, which settles its open transaction.
         5. Recover the rows. Nobody else can add to the changelog now.
-        6. Read the offset again. It is as far as those rows reach.
+        6. Read the offset again, once no transaction holds it. It is as far as those rows reach.
         7. Claim the partition: through the producer of step 1, commit that offset in the committer's name.
         """
         source = lane.source
         claim = self._transactions(f"{source.topic}:{source.partition}")
         await claim.start()
         try:
-            _, writer = await self.reader().committed(source)
+            _, writer = await self.reader().committed(source, settled=False)
             await self._confirm(generation)
             await self._fence(writer)
             if stage is self.stages[0] and (changelog := self.topics.changelog):
                 folder = self._store_folder(source)
                 lane.table = TablePartition(changelog, source.partition, self.topics.lineage, folder)
                 await lane.table.recover(self.settings, self._recovering)
-            outbox, (offset, _) = Outbox(self.topics.dead), await self.reader().committed(source)
+            outbox = Outbox(self.topics.dead)
+            offset, _ = await self.reader().committed(source, settled=True)
             if offset is None:
                 if lane.table:
                     outbox.rows[lane.table.changelog] = self._first_rows(lane.table)

@@ -38,7 +38,7 @@ async def committed_records(
     async with clients.reader(cluster, group_id=group) as reader:
         reader.assign([TopicPartition(topic, number) for number in partitions])
         for partition in reader.assignment() if group else ():
-            if offset := (await offsets.committed(reader, partition))[0]:
+            if offset := (await offsets.committed(reader, partition, settled=True))[0]:
                 reader.seek(partition, offset)
         ends = await reader.end_offsets(list(reader.assignment()))
         while follow or any([await reader.position(each) < end for each, end in ends.items()]):

@@ -94,8 +94,8 @@ class Reader(AIOKafkaConsumerThread):
         return for_code(response.error_code) in (NoError, RebalanceInProgressError)
 
     @_in_thread
-    async def committed(self, partition: TopicPartition) -> tuple[int | None, str]:
-        return await offsets.committed(self._consumer, partition)
+    async def committed(self, partition: TopicPartition, *, settled: bool) -> tuple[int | None, str]:
+        return await offsets.committed(self._consumer, partition, settled=settled)
 
     @_in_thread
     async def first_offset(self, partition: TopicPartition) -> int:
