@@ -14,8 +14,11 @@ from foldstream.schema import Schema, Target
 from foldstream.sessions import Session
 from foldstream.tokens import buckets, split_windows, tokenise
 from foldstream_export.draft import Draft
+from foldstream_export.graphs.blocks import dense
+from foldstream_export.graphs.builder import CONTRIB, Builder
 from foldstream_export.graphs.observe import observe
 from foldstream_export.graphs.rounding import round_weights
+from foldstream_export.graphs.silu import with_silu
 from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
 from foldstream_export.graphs.writer import write_encoder
@@ -41,11 +44,7 @@ def exported(request, tmp_path_factory, posts):
     draft = Draft(tmp_path_factory.mktemp("bundle"), Schema(("text",)), (Target("label", CLASSES),), 1)
     return network, draft.seal(
         write_encoder(
-            network,
-            draft,
-            "tiny",
-            [post["text"] for post in posts[-50:]],
-            fixed_scales=family != "distilbert",
+            network, draft, "tiny", [post["text"] for post in posts[-50:]], coarse=family != "distilbert"
         )
     )
 
@@ -98,6 +97,23 @@ def test_the_smoothed_stages_equal_torch_before_quantising(exported, texts, tmp_
         np.testing.assert_allclose(found["logits"][:, 0], logits[:, exit], atol=1e-5)
         np.testing.assert_allclose(found["embedding"][:, 0], embedding[:, exit], atol=2e-3)
         tensors = {"hidden": found.get("next_hidden")}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_silu_stands_in_for_gelu_without_a_bias(seed):
+    torch.manual_seed(seed)
+    expand, contract, add = torch.nn.Linear(16, 64), torch.nn.Linear(64, 16), Builder("test")
+    expand.bias.data -= torch.rand(64) * 2
+    add("Identity", dense(add, add("Gelu", dense(add, "x", expand), domain=CONTRIB), contract), name="y")
+    model = add.model({"x": ["rows", 16]}, {"y": ["rows", 16]})
+    sample, others = ({"x": torch.randn(2000, 16).numpy()} for _ in range(2))
+    changed, seen = with_silu(model, observe(model, 16, [sample])[0])
+    for name, rows in observe(changed, 16, [sample])[0].items():
+        np.testing.assert_allclose(seen[name], rows, atol=1e-5)
+    (wanted,), (found,) = (observe(each, 16, [others])[1] for each in (model, changed))
+    errors = found["y"] - wanted["y"]
+    assert 0 < errors.std() < 0.005
+    assert np.abs(errors.mean(axis=0)).max() < 5e-4
 
 
 def test_the_packed_graph_equals_torch_and_lacks_only_cuda_kernels(exported, texts):

@@ -33,7 +33,7 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
     corpus, fit, choose, spans = job.corpus, job.splits.fit, job.splits.choose, job.corpus.spans
     # int8 is fitted to other rows than those that measure its cost.
     sample, texts = np.random.default_rng(0).permutation(fit)[:_SAMPLED], corpus.texts(choose)
-    spec = write_encoder(network, draft, base, corpus.texts(sample), fixed_scales=True)
+    spec = write_encoder(network, draft, base, corpus.texts(sample), coarse=True)
     exact = draft.encoder(spec, "fp32").logits(texts)
     exits = replace(spec.exits, temperatures=calibrate(exact, corpus.labels[choose], spans))
     fold_exits = replace(exits, temperatures=calibrate(folds.logits[fit], corpus.labels[fit], spans))

@@ -1,4 +1,4 @@
-"""What a graph's matrix products are given on sample texts."""
+"""What a graph's matrix products and GELUs are given on sample texts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,13 +12,14 @@ from foldstream_export.graphs.builder import constant_matrices
 
 Tensors = Mapping[str, Any]
 Seen = Mapping[str, Floats]
-"""By the name of a product's input: its rows for all the samples."""
+"""By the name of an input: its rows for all the samples."""
 
 
 def observe(model: onnx.ModelProto, width: int, samples: Sequence[Tensors]) -> tuple[Seen, list[Tensors]]:
-    """The inputs of products with constant matrices at least `width` wide, and each sample's outputs."""
+    """Inputs of GELUs and of products with matrices at least `width` wide, and each sample's outputs."""
     matrices, graph = constant_matrices(model, width), model.graph
-    names = dict.fromkeys(node.input[0] for node in graph.node if node.output[0] in matrices)
+    readers = (node for node in graph.node if node.output[0] in matrices or node.op_type == "Gelu")
+    names = dict.fromkeys(node.input[0] for node in readers)
     watched = onnx.ModelProto()
     watched.CopyFrom(model)
     known = {each.name for each in (*graph.input, *graph.output)}

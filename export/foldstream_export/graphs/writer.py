@@ -21,6 +21,7 @@ from foldstream_export.graphs.observe import Tensors, observe
 from foldstream_export.graphs.packed import build_packed
 from foldstream_export.graphs.quantise import quantise
 from foldstream_export.graphs.reference import export_reference, export_traced
+from foldstream_export.graphs.silu import with_silu
 from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
 from foldstream_export.learner import Learner
@@ -45,17 +46,17 @@ _TOLERANCE: dict[GraphName, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 5e-2}
 
 
 def write_encoder(
-    network: Learner, draft: Draft, base: str, texts: Sequence[str], *, fixed_scales: bool
+    network: Learner, draft: Draft, base: str, texts: Sequence[str], *, coarse: bool
 ) -> EncoderSpec:
     """It runs fp32 at full depth. The first few `texts` join the probes in fitting int8 and checking it.
 
-    Fixed scales are a tenth faster than a scale per token, and their logits err by a quarter more.
+    `coarse` int8 has fixed scales and SiLU. It is a fifth faster, and its logits err by about half more.
     """
     network.to("cpu").eval()
     network.tokenizer.save(str(tokenizer := draft.path("tokenizer.json")))
     enough = np.searchsorted(np.cumsum([len(ids) for ids in network.tokens(texts)]), _SAMPLED_TOKENS)
     texts, spans = [*PROBES, *texts[: int(enough) + 1]], class_spans(draft.targets)
-    files = _write_graphs(network, draft, texts, fixed_scales=fixed_scales)
+    files = _write_graphs(network, draft, texts, coarse=coarse)
     spec = EncoderSpec(
         id=checksum(files["fp32"][0])[:16],
         base=Path(base).name if Path(base).exists() else base,
@@ -93,7 +94,7 @@ def write_encoder(
 
 
 def _write_graphs(
-    network: Learner, draft: Draft, texts: Sequence[str], *, fixed_scales: bool
+    network: Learner, draft: Draft, texts: Sequence[str], *, coarse: bool
 ) -> dict[GraphName, list[Path]]:
     fp32, fp16, int8 = draft.path("fp32.onnx"), draft.path("fp16.onnx"), []
     if not isinstance(network, Network):
@@ -105,11 +106,12 @@ def _write_graphs(
     batches = (pad([ids], network.pad_id) for ids in split_windows(network.tokens(texts), network.window)[0])
     samples: list[Tensors] = [{"input_ids": ids, "attention_mask": mask} for ids, mask in batches]
     # An input with one row per text shows too little of its range to fix a scale, and gains no time by it.
-    fixing_rows = len(samples) if fixed_scales else math.inf
+    fixing_rows = len(samples) if coarse else math.inf
     for number, stage in enumerate(stages, 1):
         int8.append(draft.path(f"int8-{number}.onnx"))
         seen, outputs = observe(stage, network.width, samples)
-        smoothed, seen = smooth(stage, network.width, seen)
+        cheaper, seen = with_silu(stage, seen) if coarse else (stage, seen)
+        smoothed, seen = smooth(cheaper, network.width, seen)
         samples = [{"hidden": each.get("next_hidden")} for each in outputs]
         onnx.save(quantise(smoothed, network.width, seen, fixing_rows), int8[-1])
     onnx.save(fuse_and_halve(reference, network.config), fp16)
