@@ -16,12 +16,12 @@ from foldstream.tokens import buckets, split_windows, tokenise
 from foldstream_export.draft import Draft
 from foldstream_export.graphs.blocks import dense
 from foldstream_export.graphs.builder import CONTRIB, Builder
+from foldstream_export.graphs.feed_forward import cheapen
 from foldstream_export.graphs.observe import observe
 from foldstream_export.graphs.rounding import round_weights
-from foldstream_export.graphs.silu import with_silu
 from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
-from foldstream_export.graphs.writer import write_encoder
+from foldstream_export.graphs.writer import EncoderWriter
 from foldstream_export.network import Network
 from tests.cuda_operators import Contrib
 from tests.encoders import save_encoder
@@ -42,11 +42,8 @@ def exported(request, tmp_path_factory, posts):
     words = network.classifier.get_input_embeddings().weight
     words.data = words.data.half().float()  # As the stages store it, so that they can be held to 1e-5.
     draft = Draft(tmp_path_factory.mktemp("bundle"), Schema(("text",)), (Target("label", CLASSES),), 1)
-    return network, draft.seal(
-        write_encoder(
-            network, draft, "tiny", [post["text"] for post in posts[-50:]], coarse=family != "distilbert"
-        )
-    )
+    writer = EncoderWriter(network, draft, "tiny", [post["text"] for post in posts[-50:]])
+    return network, draft.seal(writer.with_int8(None if family == "distilbert" else 0.01))
 
 
 @pytest.fixture(scope="module")
@@ -99,21 +96,27 @@ def test_the_smoothed_stages_equal_torch_before_quantising(exported, texts, tmp_
         tensors = {"hidden": found.get("next_hidden")}
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_silu_stands_in_for_gelu_without_a_bias(seed):
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("price", "rows", "left"), [(0, 4000, 64), (0.001, 4000, 48), (0.001, 100, 64)])
+def test_cheapening_drops_only_neurons_that_others_can_stand_in_for(seed, price, rows, left):
     torch.manual_seed(seed)
-    expand, contract, add = torch.nn.Linear(16, 64), torch.nn.Linear(64, 16), Builder("test")
-    expand.bias.data -= torch.rand(64) * 2
+    expand, contract, add = torch.nn.Linear(48, 64), torch.nn.Linear(64, 48), Builder("test")
+    expand.weight.data *= 2
+    expand.bias.data -= torch.rand(64)
+    for weights in expand.parameters():
+        weights.data[48:] = weights.data[:16]
     add("Identity", dense(add, add("Gelu", dense(add, "x", expand), domain=CONTRIB), contract), name="y")
-    model = add.model({"x": ["rows", 16]}, {"y": ["rows", 16]})
-    sample, others = ({"x": torch.randn(2000, 16).numpy()} for _ in range(2))
-    changed, seen = with_silu(model, observe(model, 16, [sample])[0])
-    for name, rows in observe(changed, 16, [sample])[0].items():
-        np.testing.assert_allclose(seen[name], rows, atol=1e-5)
-    (wanted,), (found,) = (observe(each, 16, [others])[1] for each in (model, changed))
+    model = add.model({"x": ["rows", 48]}, {"y": ["rows", 48]})
+    sample, others = ({"x": torch.randn(count, 48).numpy()} for count in (rows, 2000))
+    changed, seen = cheapen(model, observe(model, 48, [sample])[0], price)
+    truly_seen = observe(changed, 48, [sample])[0]
+    assert [each.shape[1] for each in truly_seen.values()] == pytest.approx([48, left], abs=2)
+    for name, each in truly_seen.items():
+        np.testing.assert_allclose(seen[name], each, atol=1e-5)
+    (wanted,), (found,) = (observe(each, 48, [others])[1] for each in (model, changed))
     errors = found["y"] - wanted["y"]
-    assert 0 < errors.std() < 0.005
-    assert np.abs(errors.mean(axis=0)).max() < 5e-4
+    assert errors.std() < 0.05 * wanted["y"].std()
+    assert np.abs(errors.mean(axis=0)).max() < 0.01 * wanted["y"].std()
 
 
 def test_the_packed_graph_equals_torch_and_lacks_only_cuda_kernels(exported, texts):

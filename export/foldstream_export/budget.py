@@ -14,7 +14,7 @@ from foldstream.readings import Reading
 from foldstream_export.calibration import calibrate, expected_cost, rounding_cost
 from foldstream_export.draft import Draft
 from foldstream_export.folds import OutOfFold
-from foldstream_export.graphs.writer import write_encoder
+from foldstream_export.graphs.writer import EncoderWriter
 from foldstream_export.kinds import Job, Trained
 from foldstream_export.learner import Learner
 from foldstream_export.mixing import class_weights, fit_mix
@@ -26,34 +26,44 @@ _SPENT = 0.5
 # The same on the served model's rows, where costs are overstated.
 _SPENT_AS_SERVED = 0.75
 _BLURRED_ROWS, _BLUR = 4000, 0.5
-_SAMPLED = 500
+_SAMPLED = 1000
+# Prices for `cheapen`, from bold to none. The first that costs at most this share of the budget is kept.
+_PRUNINGS, _SPENT_ON_PRUNED = (0.1, 0.06, 0.03, 0.0), 0.3
 
 
 def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job, draft: Draft) -> Trained:
     corpus, fit, choose, spans = job.corpus, job.splits.fit, job.splits.choose, job.corpus.spans
     # int8 is fitted to other rows than those that measure its cost.
     sample, texts = np.random.default_rng(0).permutation(fit)[:_SAMPLED], corpus.texts(choose)
-    spec = write_encoder(network, draft, base, corpus.texts(sample), coarse=True)
+    writer = EncoderWriter(network, draft, base, corpus.texts(sample))
+    spec, budget = writer.spec, job.recipe.quality_budget / 100
     exact = draft.encoder(spec, "fp32").logits(texts)
     exits = replace(spec.exits, temperatures=calibrate(exact, corpus.labels[choose], spans))
     fold_exits = replace(exits, temperatures=calibrate(folds.logits[fit], corpus.labels[fit], spans))
 
-    if "int8" in spec.graphs and job.recipe.quality_budget:
+    unseen, deepest = (
+        exit_scores(folds.logits[fit], fold_exits, spans),
+        exit_scores(exact, exits, spans)[:, -1],
+    )
+    # The rows that make choices are too few to show tenths of a point, so the folds' rows join them.
+    scores, labels = np.concatenate([unseen[:, -1], deepest]), corpus.labels[np.concatenate([fit, choose])]
+    # Labels will be chosen with class weights, and rare classes are the first to be missed.
+    tilt = np.log(class_weights(scores, labels, spans) or 1)
+
+    for pruning in _PRUNINGS if budget and writer.prunes else _PRUNINGS[-1:]:
+        spec = writer.with_int8(pruning)
+        if "int8" not in spec.graphs or not budget:
+            continue
         rounded = exit_scores(draft.encoder(spec, "int8").logits(texts), exits, spans)
-        unseen = exit_scores(folds.logits[fit], fold_exits, spans)
-        # The rows that make choices are too few to show tenths of a point, so the folds' rows join them.
-        scores, labels = np.concatenate([unseen, rounded]), corpus.labels[np.concatenate([fit, choose])]
-        # Labels will be chosen with class weights, and rare classes are the first to be missed.
-        tilt = np.log(class_weights(scores[:, -1], labels, spans) or 1)
-        deepest = exit_scores(exact, exits, spans)[:, -1]
-        cost = rounding_cost(deepest, rounded[:, -1], unseen[:, -1], spans, tilt)
-        log.info("int8 is expected to cost %.2f points of macro-F1.", 100 * cost)
-        if (left := job.recipe.quality_budget / 100 - max(cost, 0)) <= 0:
-            log.warning("That is over the quality budget, so CPUs will run fp32.")
-        else:
-            thresholds = thresholds_within(left, unseen, corpus.labels[fit], rounded, spec.exits, spans, tilt)
-            exits = replace(exits, thresholds=thresholds)
-            spec = replace(spec, cpu_graph="int8")
+        cost = max(rounding_cost(deepest, rounded[:, -1], unseen[:, -1], spans, tilt), 0)
+        log.info("This int8 graph is expected to cost %.2f points of macro-F1.", 100 * cost)
+        if cost < budget * (_SPENT_ON_PRUNED if pruning else 1):
+            thresholds = thresholds_within(
+                budget - cost, unseen, corpus.labels[fit], rounded, spec.exits, spans, tilt
+            )
+            spec, exits = replace(spec, cpu_graph="int8"), replace(exits, thresholds=thresholds)
+            break
+        log.info("That is too much, so %s.", "fewer neurons are pruned" if pruning else "CPUs will run fp32")
 
     scores, taken = take_exits(folds.logits[fit], replace(fold_exits, thresholds=exits.thresholds), spans)
     reading = Reading.plain(scores)._replace(

@@ -19,7 +19,7 @@ from foldstream.schema import Schema, Target, class_spans
 from foldstream_export.corpus import distinct_texts
 from foldstream_export.distil import MOST_TEXTS, fit_exit_heads
 from foldstream_export.draft import Draft
-from foldstream_export.graphs.writer import write_encoder
+from foldstream_export.graphs.writer import EncoderWriter
 from foldstream_export.network import Network
 from foldstream_export.thresholds import boldest_exits
 from foldstream_export.workspace import workspace
@@ -49,7 +49,7 @@ def import_bundle(name: str, out: Path, sample: Sequence[str], max_tokens: int, 
         if network.heads:
             fit_exit_heads(network, network.tokens(fit), epochs=20)
         draft = Draft(space.bundle, Schema(("text",), id="id"), targets, threads)
-        spec = write_encoder(network, draft, name, fit, coarse=False)
+        spec = EncoderWriter(network, draft, name, fit).with_int8(pruning=None)
         if "int8" in spec.graphs:
             spec = _speed_up(spec, draft, network, choose)
         bundle = draft.seal(spec)

@@ -16,12 +16,12 @@ from foldstream.manifest import EncoderSpec, Exits, Graph, GraphName
 from foldstream.schema import class_spans
 from foldstream.tokens import pad, split_windows
 from foldstream_export.draft import Draft
+from foldstream_export.graphs.feed_forward import cheapen
 from foldstream_export.graphs.half import fuse_and_halve
 from foldstream_export.graphs.observe import Tensors, observe
 from foldstream_export.graphs.packed import build_packed
 from foldstream_export.graphs.quantise import quantise
 from foldstream_export.graphs.reference import export_reference, export_traced
-from foldstream_export.graphs.silu import with_silu
 from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
 from foldstream_export.learner import Learner
@@ -40,79 +40,96 @@ PROBES = (
     "Not bad, not great: 3 out of 5.",
     "The committee votes on the bill tomorrow at 10am.",
 )
-_SAMPLED_TOKENS = 4096
+_FITTING_TOKENS, _CHECKED_TOKENS = 16_384, 4096
 # The most that a graph's probabilities may differ from torch's, on average.
 _TOLERANCE: dict[GraphName, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 5e-2}
 
 
-def write_encoder(
-    network: Learner, draft: Draft, base: str, texts: Sequence[str], *, coarse: bool
-) -> EncoderSpec:
-    """It runs fp32 at full depth. The first few `texts` join the probes in fitting int8 and checking it.
+class EncoderWriter:
+    def __init__(self, network: Learner, draft: Draft, base: str, texts: Sequence[str]) -> None:
+        """Writes all but int8. The first few `texts` join the probes in fitting that, and in the checks."""
+        network.to("cpu").eval()
+        self._network, self._draft, self._spans = network, draft, class_spans(draft.targets)
+        ends = np.cumsum([len(ids) for ids in network.tokens(texts)])
+        self._fitting, self._checked = (
+            [*PROBES, *texts[: int(ends.searchsorted(most)) + 1]]
+            for most in (_FITTING_TOKENS, _CHECKED_TOKENS)
+        )
+        self._wanted = np.exp(log_softmax(network.infer(network.tokens(self._checked))[0], self._spans))
+        network.tokenizer.save(str(tokenizer := draft.path("tokenizer.json")))
+        fp32 = self._fp32 = draft.path("fp32.onnx")
+        if isinstance(network, Network):
+            export_reference(network, fp32)
+        else:
+            export_traced(network, fp32)
+        spec = EncoderSpec(
+            id=checksum(fp32)[:16],
+            base=Path(base).name if Path(base).exists() else base,
+            tokenizer=tokenizer.name,
+            pad_id=network.pad_id,
+            window_tokens=network.window,
+            width=network.width,
+            exits=Exits(network.depths, (1.0,) * len(network.depths)),
+            probes=PROBES,
+            graphs={},
+            cpu_graph="fp32",
+        )
+        if not (spec := self._adding(spec, "fp32", [fp32])).graphs:
+            raise FoldstreamError(f"{base} does not export to ONNX faithfully. Choose another encoder.")
+        self.spec = self._with_cuda(spec, network) if isinstance(network, Network) else spec
+        """It runs fp32 at full depth."""
+        self.prunes = isinstance(network, Network) and network.family is not None
 
-    `coarse` int8 has fixed scales and SiLU. It is a fifth faster, and its logits err by about half more.
-    """
-    network.to("cpu").eval()
-    network.tokenizer.save(str(tokenizer := draft.path("tokenizer.json")))
-    enough = np.searchsorted(np.cumsum([len(ids) for ids in network.tokens(texts)]), _SAMPLED_TOKENS)
-    texts, spans = [*PROBES, *texts[: int(enough) + 1]], class_spans(draft.targets)
-    files = _write_graphs(network, draft, texts, coarse=coarse)
-    spec = EncoderSpec(
-        id=checksum(files["fp32"][0])[:16],
-        base=Path(base).name if Path(base).exists() else base,
-        tokenizer=tokenizer.name,
-        pad_id=network.pad_id,
-        window_tokens=network.window,
-        width=network.width,
-        exits=Exits(network.depths, (1.0,) * len(network.depths)),
-        probes=PROBES,
-        graphs={},
-        cpu_graph="fp32",
-    )
-    wanted = np.exp(log_softmax(network.infer(network.tokens(texts))[0], spans))
-    graphs: dict[GraphName, Graph] = {}
-    for name, stages in files.items():
-        graph = Graph(tuple(stage.name for stage in stages), [])
+    def with_int8(self, pruning: float | None) -> EncoderSpec:
+        """`spec`, and an int8 graph if there can be a faithful one. It overwrites the last call's files.
+
+        `pruning` is `cheapen`'s price. None keeps closest to fp32, with GELU and a scale for each token.
+        """
+        network, files = self._network, []
+        if not isinstance(network, Network):
+            return self.spec
+        stages = build_stages(network, network.family) if network.family else [onnx.load(self._fp32)]
+        windows, _ = split_windows(network.tokens(self._fitting), network.window)
+        batches = (pad([ids], network.pad_id) for ids in windows)
+        samples: list[Tensors] = [{"input_ids": ids, "attention_mask": mask} for ids, mask in batches]
+        # An input with one row per text shows too little of its range to fix a scale, and gains nothing.
+        fixing_rows = math.inf if pruning is None else len(samples)
+        for done, stage in enumerate(stages):
+            seen, outputs = observe(stage, network.width, samples)
+            samples = [{"hidden": each.get("next_hidden")} for each in outputs]
+            # Fewer texts reach a later stage, so its neurons cost less time.
+            reach = 1 - done / len(network.depths)
+            cheaper, seen = (stage, seen) if pruning is None else cheapen(stage, seen, pruning * reach)
+            smoothed, seen = smooth(cheaper, network.width, seen)
+            files.append(self._draft.path(f"int8-{done + 1}.onnx"))
+            onnx.save(quantise(smoothed, network.width, seen, fixing_rows), files[-1])
+        return self._adding(self.spec, "int8", files)
+
+    def _with_cuda(self, spec: EncoderSpec, network: Network) -> EncoderSpec:
+        onnx.save(
+            fuse_and_halve(onnx.load(self._fp32), network.config), fp16 := self._draft.path("fp16.onnx")
+        )
         # The CPU provider runs the fp16 graph too, by casting. A GPU checks it again when it loads it.
-        logits = draft.encoder(replace(spec, graphs={name: graph}), name).logits(texts)
-        found = np.exp(log_softmax(logits, spans))
-        error = np.abs(found - wanted).mean()
+        spec = self._adding(spec, "fp16", [fp16])
+        if not network.family or "fp16" not in spec.graphs:
+            return spec
+        # No CPU can run this one. A GPU holds it to the fp32 graph's answers when it loads it.
+        onnx.save(build_packed(network, network.family), packed := self._draft.path("packed.onnx"))
+        return replace(
+            spec, graphs=spec.graphs | {"packed": Graph((packed.name,), spec.graphs["fp32"].expected)}
+        )
+
+    def _adding(self, spec: EncoderSpec, name: GraphName, stages: Sequence[Path]) -> EncoderSpec:
+        """With this graph too, if it is close enough to torch."""
+        graph = Graph(tuple(stage.name for stage in stages), [])
+        logits = self._draft.encoder(replace(spec, graphs={name: graph}), name).logits(self._checked)
+        found = np.exp(log_softmax(logits, self._spans))
+        error = np.abs(found - self._wanted).mean()
         log.info("The %s graph's probabilities are within %.1e of torch's, on average.", name, error)
         if error <= _TOLERANCE[name]:
-            graphs[name] = replace(graph, expected=found[: len(PROBES)].round(5).tolist())
-        elif name == "fp32":
-            raise FoldstreamError(f"{base} does not export to ONNX faithfully. Choose another encoder.")
-        else:
-            log.warning("That is too far, so the bundle has no %s graph.", name)
-            for stage in stages:
-                stage.unlink()
-    if isinstance(network, Network) and network.family and "fp16" in graphs:
-        # No CPU can run this one. A GPU holds it to the fp32 graph's answers when it loads it.
-        onnx.save(build_packed(network, network.family), packed := draft.path("packed.onnx"))
-        graphs["packed"] = Graph((packed.name,), graphs["fp32"].expected)
-    return replace(spec, graphs=graphs)
-
-
-def _write_graphs(
-    network: Learner, draft: Draft, texts: Sequence[str], *, coarse: bool
-) -> dict[GraphName, list[Path]]:
-    fp32, fp16, int8 = draft.path("fp32.onnx"), draft.path("fp16.onnx"), []
-    if not isinstance(network, Network):
-        export_traced(network, fp32)
-        return {"fp32": [fp32]}
-    export_reference(network, fp32)
-    reference = onnx.load(fp32)
-    stages = build_stages(network, network.family) if network.family else [reference]
-    batches = (pad([ids], network.pad_id) for ids in split_windows(network.tokens(texts), network.window)[0])
-    samples: list[Tensors] = [{"input_ids": ids, "attention_mask": mask} for ids, mask in batches]
-    # An input with one row per text shows too little of its range to fix a scale, and gains no time by it.
-    fixing_rows = len(samples) if coarse else math.inf
-    for number, stage in enumerate(stages, 1):
-        int8.append(draft.path(f"int8-{number}.onnx"))
-        seen, outputs = observe(stage, network.width, samples)
-        cheaper, seen = with_silu(stage, seen) if coarse else (stage, seen)
-        smoothed, seen = smooth(cheaper, network.width, seen)
-        samples = [{"hidden": each.get("next_hidden")} for each in outputs]
-        onnx.save(quantise(smoothed, network.width, seen, fixing_rows), int8[-1])
-    onnx.save(fuse_and_halve(reference, network.config), fp16)
-    return {"fp32": [fp32], "fp16": [fp16], "int8": int8}
+            graph = replace(graph, expected=found[: len(PROBES)].round(5).tolist())
+            return replace(spec, graphs=spec.graphs | {name: graph})
+        log.warning("That is too far, so this %s graph is left out.", name)
+        for stage in stages:
+            stage.unlink()
+        return spec
