@@ -43,7 +43,7 @@ def exported(request, tmp_path_factory, posts):
     words.data = words.data.half().float()  # As the stages store it, so that they can be held to 1e-5.
     draft = Draft(tmp_path_factory.mktemp("bundle"), Schema(("text",)), (Target("label", CLASSES),), 1)
     writer = EncoderWriter(network, draft, "tiny", [post["text"] for post in posts[-50:]])
-    return network, draft.seal(writer.with_int8(None if family == "distilbert" else 0.01))
+    return network, draft.seal(writer.with_int8(None if family == "distilbert" else 0.0))
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 import transformers
 from tokenizers import Tokenizer
@@ -8,7 +9,7 @@ from foldstream.bundle import Bundle
 from foldstream.exits import log_softmax, take_exits
 from foldstream.features import Features
 from foldstream.manifest import Exits
-from foldstream_export import folds
+from foldstream_export import budget, folds
 from foldstream_export.budget import thresholds_within
 from foldstream_export.calibration import expected_cost, rounding_cost
 from foldstream_export.checks import check_leaks
@@ -204,6 +205,21 @@ def test_shifts_undo_a_bias_of_each_exit_and_target(seed):
 def test_a_class_that_the_sample_lacks_is_not_shifted_out_of_reach():
     logits, labels = np.tile([[[0.0, 0.0, -6.0]]], (3000, 1, 1)), np.arange(3000)[:, None] % 2
     assert np.ptp(fit_shifts(logits, labels, [slice(0, 3)])) < 1
+
+
+@pytest.mark.parametrize(
+    ("points", "graph", "neurons"), [([0.1], "int8", 24), ([0.4, 0.4], "int8", 64), ([0.6, 0.6], "fp32", 64)]
+)
+def test_pruning_and_then_int8_are_given_up_where_they_cost_too_much(
+    tmp_path, monkeypatch, points, graph, neurons
+):
+    costs = (each / 100 for each in points)
+    monkeypatch.setattr(budget, "_PRUNINGS", (1e9, 0.0))
+    monkeypatch.setattr(budget, "rounding_cost", lambda *_: next(costs))
+    run(*train_arguments(tmp_path, *TEXT_ONLY, "--epochs=1", "--folds=2", posts=200))
+    assert Classifier(tmp_path / "bundle", device="cpu").encoder.info["graph"] == graph
+    weights = onnx.load(tmp_path / "bundle" / "int8-1.onnx").graph.initializer
+    assert {size for each in weights if each.data_type == each.INT8 for size in each.dims} == {32, neurons}
 
 
 def test_the_exit_threshold_stops_where_the_budget_does():
