@@ -208,13 +208,13 @@ def test_a_class_that_the_sample_lacks_is_not_shifted_out_of_reach():
 
 
 @pytest.mark.parametrize(
-    ("points", "graph", "neurons"), [([0.1], "int8", 24), ([0.4, 0.4], "int8", 64), ([0.6, 0.6], "fp32", 64)]
+    ("points", "graph", "neurons"), [([0.1], "int8", 24), ([0.4] * 3, "int8", 64), ([0.6] * 3, "fp32", 64)]
 )
 def test_pruning_and_then_int8_are_given_up_where_they_cost_too_much(
     tmp_path, monkeypatch, points, graph, neurons
 ):
     costs = (each / 100 for each in points)
-    monkeypatch.setattr(budget, "_PRUNINGS", (1e9, 0.0))
+    monkeypatch.setattr(budget, "_PRUNING", 1e9)
     monkeypatch.setattr(budget, "rounding_cost", lambda *_: next(costs))
     run(*train_arguments(tmp_path, *TEXT_ONLY, "--epochs=1", "--folds=2", posts=200))
     assert Classifier(tmp_path / "bundle", device="cpu").encoder.info["graph"] == graph

@@ -1,6 +1,7 @@
 """Exports a trained encoder, and spends the quality budget on int8 and early exit."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,8 +28,9 @@ _SPENT = 0.5
 _SPENT_AS_SERVED = 0.75
 _BLURRED_ROWS, _BLUR = 4000, 0.5
 _SAMPLED = 1000
-# Prices for `cheapen`, from bold to none. The first that costs at most this share of the budget is kept.
-_PRUNINGS, _SPENT_ON_PRUNED = (0.1, 0.06, 0.03, 0.0), 0.3
+# `cheapen`'s price at the first try, and the share of the budget that pruned int8 may cost.
+_PRUNING, _SPENT_ON_PRUNED = 0.1, 0.3
+_SHORT_OF_LIMIT = 0.8
 
 
 def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job, draft: Draft) -> Trained:
@@ -50,20 +52,26 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
     # Labels will be chosen with class weights, and rare classes are the first to be missed.
     tilt = np.log(class_weights(scores, labels, spans) or 1)
 
-    for pruning in _PRUNINGS if budget and writer.prunes else _PRUNINGS[-1:]:
-        spec = writer.with_int8(pruning)
-        if "int8" not in spec.graphs or not budget:
-            continue
-        rounded = exit_scores(draft.encoder(spec, "int8").logits(texts), exits, spans)
-        cost = max(rounding_cost(deepest, rounded[:, -1], unseen[:, -1], spans, tilt), 0)
-        log.info("This int8 graph is expected to cost %.2f points of macro-F1.", 100 * cost)
-        if cost < budget * (_SPENT_ON_PRUNED if pruning else 1):
-            thresholds = thresholds_within(
-                budget - cost, unseen, corpus.labels[fit], rounded, spec.exits, spans, tilt
-            )
-            spec, exits = replace(spec, cpu_graph="int8"), replace(exits, thresholds=thresholds)
+    pruning, allowed = _PRUNING if budget and writer.prunes else 0.0, budget * _SPENT_ON_PRUNED
+    while True:
+        spec, cost = writer.with_int8(pruning), math.inf
+        if "int8" in spec.graphs:
+            rounded = exit_scores(draft.encoder(spec, "int8").logits(texts), exits, spans)
+            cost = max(rounding_cost(deepest, rounded[:, -1], unseen[:, -1], spans, tilt), 0)
+            log.info("This int8 graph is expected to cost %.2f points of macro-F1.", 100 * cost)
+        if cost <= allowed or not pruning:
             break
-        log.info("That is too much, so %s.", "fewer neurons are pruned" if pruning else "CPUs will run fp32")
+        # The cost is about proportional to the price. A try takes minutes, so the third prunes nothing.
+        pruning = _SHORT_OF_LIMIT * pruning * allowed / cost if pruning == _PRUNING else 0.0
+        log.info("Trying again with less pruning.")
+
+    if cost < budget:
+        thresholds = thresholds_within(
+            budget - cost, unseen, corpus.labels[fit], rounded, spec.exits, spans, tilt
+        )
+        spec, exits = replace(spec, cpu_graph="int8"), replace(exits, thresholds=thresholds)
+    elif budget and "int8" in spec.graphs:
+        log.warning("That is over the quality budget, so CPUs will run fp32.")
 
     scores, taken = take_exits(folds.logits[fit], replace(fold_exits, thresholds=exits.thresholds), spans)
     reading = Reading.plain(scores)._replace(
