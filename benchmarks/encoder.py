@@ -19,7 +19,7 @@ from foldstream.dataset import Dataset
 from foldstream.quality import confusion, macro_f1
 from foldstream.schema import Record
 
-_BATCH_SIZES = {"cpu": (1, 4, 8, 16, 32), "cuda": (32, 128, 512)}
+_BATCH_SIZES = {"cpu": (1, 4, 8, 16, 32, 64), "cuda": (32, 128, 512)}
 _REFERENCE = "optimum"
 
 
