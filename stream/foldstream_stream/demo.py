@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,7 @@ async def _stream(cluster: Cluster) -> None:
         return delays
 
     try:
-        async with asyncio.timeout(_TIMEOUT):
+        async with aclosing(arrivals), asyncio.timeout(_TIMEOUT):
             # The first posts wait for the worker to start, which says nothing about its latency.
             await send_and_watch(posts[:_WARM_UP_POSTS], show=False)
             started = time.monotonic()

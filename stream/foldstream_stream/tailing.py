@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import msgspec
@@ -32,7 +32,7 @@ async def partitions_of(cluster: Cluster, topic: str, *, wait: bool = False) -> 
 
 async def committed_records(
     cluster: Cluster, topic: str, *, follow: bool, group: str | None = None
-) -> AsyncIterator[list[Any]]:
+) -> AsyncGenerator[list[Any], None]:
     """From the start, or from a group's offsets: for ever, or to where the topic ends now."""
     partitions = await partitions_of(cluster, topic, wait=follow)
     async with clients.reader(cluster, group_id=group) as reader:
