@@ -10,7 +10,7 @@ from foldstream import Classifier
 from foldstream.dataset import Dataset
 from foldstream.features import Features
 from foldstream.quality import confusion, judged_rows, macro_f1, user_numbers
-from foldstream_export.report.figures import interval, resampled_macro_f1
+from foldstream_export.resampling import interval, resampled_macro_f1
 
 
 def _measure(bundle: Path, data: Path, only: str | None) -> tuple[np.ndarray, float]:

@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from foldstream import Classifier
 from foldstream.dataset import Dataset
 from foldstream.quality import confusion, macro_f1
-from foldstream_export.report.figures import interval, resampled_macro_f1
+from foldstream_export.resampling import interval, resampled_macro_f1
 from tests.encoders import run
 
 _COLUMNS = (

@@ -12,14 +12,17 @@ from foldstream.arrays import Floats, Ints
 from foldstream.exits import log_softmax
 from foldstream.features import Features, Featuriser
 from foldstream.manifest import Manifest
-from foldstream.quality import confusion, macro_f1, user_numbers
+from foldstream.quality import user_numbers
 from foldstream.stacker import stacker_inputs
 from foldstream_export.kinds import Job
+from foldstream_export.resampling import resampled_macro_f1
 from foldstream_export.splits import Splits
 
 EMBEDDING_COLUMNS = 16
 _DEPTHS = (2, 4, 6)
 _MOST_TREES = 400
+# The share of resamples in which a stacker may fail to raise macro-F1.
+_DOUBT = 0.05
 
 
 class Trial(NamedTuple):
@@ -30,7 +33,8 @@ class Trial(NamedTuple):
     """By user, on the latest out-of-fold rows and the rows that make choices."""
     served_loss: float
     """On the latter alone. Only those went through the served encoder."""
-    macro_f1: float
+    chosen: Floats
+    """Weighted probabilities for all those rows. The highest is the label."""
 
 
 @dataclass
@@ -66,6 +70,7 @@ class StackerSearch:
         self._fit, self._earlier, later, self._choose = (rows[self.labels[rows] >= 0] for rows in parts)
         # Judged on later rows than were fitted, so that a feature which only tells the date shows up.
         self._later = np.concatenate([later, self._choose])
+        self._later_users = np.unique_inverse(self.users[self._later]).inverse_indices
 
     def run(self) -> tuple[catboost.CatBoost, list[str]] | None:
         """The stacker and its features, or None where the text model does best alone."""
@@ -85,7 +90,9 @@ class StackerSearch:
         for depth in _DEPTHS[::2]:
             best = _better(best, self._try(best.columns, depth))
         # Better probabilities can still choose worse labels, for rare classes above all.
-        if best.macro_f1 < alone.macro_f1:
+        truth = self.labels[self._later]
+        before, after = (resampled_macro_f1(truth, each.chosen, self._later_users) for each in (alone, best))
+        if np.mean(after <= before) > _DOUBT:
             return None
         # What trees gain from the scores alone are the folds' quirks, which the served model does not share.
         bare = replace(self, features=self.features._replace(categories=self.features.categories[:, :0]))
@@ -132,10 +139,10 @@ class StackerSearch:
         rows = self._later
         scores = self._scores(model, columns, rows)
         losses = -scores[np.arange(len(rows)), self.labels[rows]]
-        by_user = np.bincount(np.unique_inverse(self.users[rows]).inverse_indices, losses).astype(float)
+        by_user = np.bincount(self._later_users, losses).astype(float)
         served = float(losses[len(rows) - len(self._choose) :].sum())
-        quality = macro_f1(confusion(self.labels[rows], np.exp(scores) * self.class_weights))
-        return Trial(columns, depth, 0 if model is None else model.tree_count_, by_user, served, quality)
+        chosen = np.exp(scores) * self.class_weights
+        return Trial(columns, depth, 0 if model is None else model.tree_count_, by_user, served, chosen)
 
     def _model(self, depth: int, trees: int, **options: float) -> catboost.CatBoost:
         return catboost.CatBoost(

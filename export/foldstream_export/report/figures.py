@@ -14,24 +14,12 @@ from foldstream.features import Features
 from foldstream.quality import confusion, evaluation, judged_rows, macro_f1, user_numbers
 from foldstream.schema import Event
 from foldstream.scorer import Scorer
+from foldstream_export.resampling import interval, resampled_macro_f1
 
 Figures = dict[str, Any]
 MAPPED_ROWS = 1000
-_RESAMPLES, _CURVE_POINTS, _CALIBRATION_BINS = 300, 60, 10
+_CURVE_POINTS, _CALIBRATION_BINS = 60, 10
 _MISTAKES, _QUOTED_CHARACTERS, _IMPORTANT = 10, 600, 15
-
-
-def resampled_macro_f1(truth: Ints, scores: Floats, users: Ints) -> Floats:
-    """By bootstrap over users. The draws are the same for any scores, so differences are paired."""
-    known, classes, draw = truth >= 0, scores.shape[1], np.random.default_rng(0)
-    cells, count = truth[known] * classes + scores[known].argmax(axis=1), users.max() + 1
-    weights = (np.bincount(draw.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
-    matrices = (np.bincount(cells, each[users[known]], classes**2) for each in weights)
-    return np.array([macro_f1(matrix.reshape(classes, classes)) for matrix in matrices])
-
-
-def interval(samples: Floats) -> list[float]:
-    return [float(end) for end in np.quantile(samples, (0.025, 0.975))]
 
 
 @dataclass
