@@ -14,9 +14,6 @@ from foldstream.schema import Schema, Target
 from foldstream.sessions import Session
 from foldstream.tokens import buckets, split_windows, tokenise
 from foldstream_export.draft import Draft
-from foldstream_export.graphs.blocks import dense
-from foldstream_export.graphs.builder import CONTRIB, Builder
-from foldstream_export.graphs.feed_forward import cheapen
 from foldstream_export.graphs.observe import observe
 from foldstream_export.graphs.rounding import round_weights
 from foldstream_export.graphs.smooth import smooth
@@ -30,20 +27,29 @@ CLASSES = ("a", "b", "c")
 # Each is read in windows, and the last is cut too.
 LONG = ("love the app " * 25 + "slow", "slow the app " * 25 + "love", "the app " * 100)
 TOLERANCE = {"fp32": 1e-5, "fp16": 5e-3, "int8": 5e-2}
+KINDS = ["bert", "distilbert", "roberta", "mpnet", "bert with aspects", "bert with twins"]
 
 
-@pytest.fixture(scope="module", params=["bert", "distilbert", "roberta", "mpnet", "bert with aspects"])
+@pytest.fixture(scope="module", params=KINDS)
 def exported(request, tmp_path_factory, posts):
-    family, *aspects = request.param.split()
+    family, _, special = request.param.partition(" with ")
     source = save_encoder(tmp_path_factory.mktemp(family), family, CLASSES)
-    network = Network.pretrained(str(source), 3, 160, exits=True, aspects=bool(aspects))
+    network = Network.pretrained(str(source), 3, 160, exits=True, aspects=special == "aspects")
+    if special == "twins":
+        first = network.family.layers_of(network.classifier)[0]
+        for part in (first.query, first.key, first.value):
+            for weight in part.parameters():
+                weight.data[-16:] = weight.data[:16]
+        first.contract.weight.data[:, 8:24] = 0
     for weight in network.heads.parameters():
         torch.nn.init.normal_(weight, std=0.1)
     words = network.classifier.get_input_embeddings().weight
     words.data = words.data.half().float()  # As the stages store it, so that they can be held to 1e-5.
     draft = Draft(tmp_path_factory.mktemp("bundle"), Schema(("text",)), (Target("label", CLASSES),), 1)
     writer = EncoderWriter(network, draft, "tiny", [post["text"] for post in posts[-50:]])
-    return network, draft.seal(writer.with_int8(None if family == "distilbert" else 0.0))
+    return network, draft.seal(
+        writer.with_int8(None if family == "distilbert" else [1e-4 * (special == "twins"), 0, 0])
+    )
 
 
 @pytest.fixture(scope="module")
@@ -86,37 +92,24 @@ def test_the_smoothed_stages_equal_torch_before_quantising(exported, texts, tmp_
         pytest.skip("this architecture runs as one graph")
     tokens = network.tokens(texts[150:151])
     logits, embedding = network.infer(tokens)
-    tensors = {"input_ids": np.array(tokens)}
-    for exit, stage in enumerate(build_stages(network, network.family)):
+    tensors, layers = {"input_ids": np.array(tokens)}, network.family.layers_of(network.classifier)
+    for exit, stage in enumerate(build_stages(network, network.family, layers)):
         seen, _ = observe(stage, network.width, [tensors])
-        onnx.save(smooth(stage, network.width, seen)[0], tmp_path / "stage.onnx")
+        onnx.save(smooth(stage, network.width, network.width, seen)[0], tmp_path / "stage.onnx")
         found = Session(tmp_path / "stage.onnx", "cpu").run(tensors)
         np.testing.assert_allclose(found["logits"][:, 0], logits[:, exit], atol=1e-5)
         np.testing.assert_allclose(found["embedding"][:, 0], embedding[:, exit], atol=2e-3)
         tensors = {"hidden": found.get("next_hidden")}
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("price", "rows", "left"), [(0, 4000, 64), (0.001, 4000, 48), (0.001, 100, 64)])
-def test_cheapening_drops_only_neurons_that_others_can_stand_in_for(seed, price, rows, left):
-    torch.manual_seed(seed)
-    expand, contract, add = torch.nn.Linear(48, 64), torch.nn.Linear(64, 48), Builder("test")
-    expand.weight.data *= 2
-    expand.bias.data -= torch.rand(64)
-    for weights in expand.parameters():
-        weights.data[48:] = weights.data[:16]
-    add("Identity", dense(add, add("Gelu", dense(add, "x", expand), domain=CONTRIB), contract), name="y")
-    model = add.model({"x": ["rows", 48]}, {"y": ["rows", 48]})
-    sample, others = ({"x": torch.randn(count, 48).numpy()} for count in (rows, 2000))
-    changed, seen = cheapen(model, observe(model, 48, [sample])[0], price)
-    truly_seen = observe(changed, 48, [sample])[0]
-    assert [each.shape[1] for each in truly_seen.values()] == pytest.approx([48, left], abs=2)
-    for name, each in truly_seen.items():
-        np.testing.assert_allclose(seen[name], each, atol=1e-5)
-    (wanted,), (found,) = (observe(each, 48, [others])[1] for each in (model, changed))
-    errors = found["y"] - wanted["y"]
-    assert errors.std() < 0.05 * wanted["y"].std()
-    assert np.abs(errors.mean(axis=0)).max() < 0.01 * wanted["y"].std()
+def test_a_twin_head_and_unused_neurons_are_pruned(exported, request):
+    network, bundle = exported
+    if not network.family:
+        pytest.skip("this architecture runs as one graph")
+    weights = onnx.load(bundle.file("int8-1.onnx")).graph.initializer
+    columns = [each.dims[1] for each in weights if each.data_type == each.INT8]
+    twins = "twins" in request.node.name.partition("[")[2]
+    assert columns == ([16, 16, 16, 32, 48, 32] if twins else [32, 32, 32, 32, 64, 32])
 
 
 def test_the_packed_graph_equals_torch_and_lacks_only_cuda_kernels(exported, texts):

@@ -161,6 +161,16 @@ def test_a_stacker_is_left_out_where_its_better_probabilities_choose_worse_label
     assert stacker_for(scores, hint, labels, np.array([1, 6]))
 
 
+def test_a_stacker_whose_gain_in_labels_could_be_chance_is_left_out():
+    kept = []
+    for draw in map(np.random.default_rng, range(6)):
+        signal, hint = draw.normal(size=(2, 3000))
+        # The hint says how far to trust the text, and never which way.
+        labels = (signal * np.where(hint > 0, 5, 0.5) + draw.logistic(size=3000) > 0).astype(int)
+        kept.append(bool(stacker_for(-np.logaddexp(0, np.c_[signal, -signal]), hint, labels, np.ones(2))))
+    assert not any(kept)
+
+
 def test_a_stacker_must_do_more_than_recalibrate_the_folds():
     kept = []
     for draw in map(np.random.default_rng, range(4)):
@@ -208,18 +218,19 @@ def test_a_class_that_the_sample_lacks_is_not_shifted_out_of_reach():
 
 
 @pytest.mark.parametrize(
-    ("points", "graph", "neurons"), [([0.1], "int8", 24), ([0.4] * 3, "int8", 64), ([0.6] * 3, "fp32", 64)]
+    ("points", "graph", "sizes"),
+    [([0.4, 0.1], "int8", {16, 18}), ([0.4] * 4, "int8", {64}), ([0.6] * 4, "fp32", {64})],
 )
 def test_pruning_and_then_int8_are_given_up_where_they_cost_too_much(
-    tmp_path, monkeypatch, points, graph, neurons
+    tmp_path, monkeypatch, points, graph, sizes
 ):
     costs = (each / 100 for each in points)
-    monkeypatch.setattr(budget, "_PRUNING", 1e9)
+    monkeypatch.setattr(budget, "_FIRST_PRICE", 1e9)
     monkeypatch.setattr(budget, "rounding_cost", lambda *_: next(costs))
     run(*train_arguments(tmp_path, *TEXT_ONLY, "--epochs=1", "--folds=2", posts=200))
     assert Classifier(tmp_path / "bundle", device="cpu").encoder.info["graph"] == graph
     weights = onnx.load(tmp_path / "bundle" / "int8-1.onnx").graph.initializer
-    assert {size for each in weights if each.data_type == each.INT8 for size in each.dims} == {32, neurons}
+    assert {size for each in weights if each.data_type == each.INT8 for size in each.dims} == {32, *sizes}
 
 
 def test_the_exit_threshold_stops_where_the_budget_does():
@@ -263,6 +274,15 @@ def test_the_cost_of_rounding_is_steady_on_few_rows(seed, error, least, most):
     exact, others = (log_softmax(draw.normal(0, 2, (count, 4)), spans) for count in (100, 3000))
     rounded = log_softmax(exact + draw.normal(0, error, exact.shape), spans)
     assert least < rounding_cost(exact, rounded, others, spans, np.zeros(4)) < most
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_cost_of_rounding_does_not_hang_on_which_class_a_few_errors_favour(seed):
+    draw, spans = np.random.default_rng(seed), [slice(0, 3)]
+    exact, others = (log_softmax(draw.normal([2, 0, 0], 2, (count, 3)), spans) for count in (100, 3000))
+    errors = draw.normal(0, 0.3, exact.shape)
+    costs = [rounding_cost(exact, exact + sign * errors, others, spans, np.zeros(3)) for sign in (1, -1)]
+    assert costs[0] == pytest.approx(costs[1]) and costs[0] > 0
 
 
 def test_an_imported_classifier_answers_as_transformers_does(tmp_path, posts):

@@ -27,10 +27,12 @@ _SPENT = 0.5
 # The same on the served model's rows, where costs are overstated.
 _SPENT_AS_SERVED = 0.75
 _BLURRED_ROWS, _BLUR = 4000, 0.5
-_SAMPLED = 1000
-# `cheapen`'s price at the first try, and the share of the budget that pruned int8 may cost.
-_PRUNING, _SPENT_ON_PRUNED = 0.1, 0.3
-_SHORT_OF_LIMIT = 0.8
+_SAMPLED = 2000
+# `prune`'s price at the first try, as a multiple of the budget, and the share that pruned int8 may cost.
+_FIRST_PRICE, _SPENT_ON_PRUNED = 10, 0.3
+# The cost grows with about this power of the price.
+_GROWTH = 1.25
+_TRIES, _SHORT_OF_LIMIT = 4, 0.8
 
 
 def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job, draft: Draft) -> Trained:
@@ -52,24 +54,30 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
     # Labels will be chosen with class weights, and rare classes are the first to be missed.
     tilt = np.log(class_weights(scores, labels, spans) or 1)
 
-    pruning, allowed = _PRUNING if budget and writer.prunes else 0.0, budget * _SPENT_ON_PRUNED
-    while True:
-        spec, cost = writer.with_int8(pruning), math.inf
-        if "int8" in spec.graphs:
-            rounded = exit_scores(draft.encoder(spec, "int8").logits(texts), exits, spans)
-            cost = max(rounding_cost(deepest, rounded[:, -1], unseen[:, -1], spans, tilt), 0)
+    def within(points: float, served: Floats) -> Exits:
+        scores = exit_scores(served, exits, spans)
+        found = thresholds_within(points, unseen, corpus.labels[fit], scores, spec.exits, spans, tilt)
+        return replace(exits, thresholds=found)
+
+    allowed = budget * _SPENT_ON_PRUNED
+    # Fewer texts reach a later layer, so pruning it saves less time.
+    depths = np.take(exits.depths, take_exits(exact, within(budget - allowed, exact), spans)[1])
+    prices = _FIRST_PRICE * budget * np.mean(depths[:, None] > np.arange(exits.depths[-1]), axis=0)
+    for left in reversed(range(_TRIES)):
+        spec, cost = writer.with_int8(prices.tolist() if budget else None), math.inf
+        if budget and "int8" in spec.graphs:
+            rounded = draft.encoder(spec, "int8").logits(texts)
+            last = exit_scores(rounded, exits, spans)[:, -1]
+            cost = max(rounding_cost(deepest, last, unseen[:, -1], spans, tilt), 0)
             log.info("This int8 graph is expected to cost %.2f points of macro-F1.", 100 * cost)
-        if cost <= allowed or not pruning:
+        if cost <= allowed or not (writer.prunes and prices.any()):
             break
-        # The cost is about proportional to the price. A try takes minutes, so the third prunes nothing.
-        pruning = _SHORT_OF_LIMIT * pruning * allowed / cost if pruning == _PRUNING else 0.0
+        # A try takes minutes, so they are few, and the last prunes nothing.
+        prices *= (_SHORT_OF_LIMIT * allowed / cost) ** (1 / _GROWTH) if left > 1 else 0
         log.info("Trying again with less pruning.")
 
     if cost < budget:
-        thresholds = thresholds_within(
-            budget - cost, unseen, corpus.labels[fit], rounded, spec.exits, spans, tilt
-        )
-        spec, exits = replace(spec, cpu_graph="int8"), replace(exits, thresholds=thresholds)
+        spec, exits = replace(spec, cpu_graph="int8"), within(budget - cost, rounded)
     elif budget and "int8" in spec.graphs:
         log.warning("That is over the quality budget, so CPUs will run fp32.")
 

@@ -46,10 +46,12 @@ def rounding_cost(
 ) -> float:
     """The expected cost of the errors seen on a few texts, each lent to `others` that are about as sure.
 
-    On the few alone, one flip of a rare class would seem to cost most of a quality budget.
+    On the few alone, one flip of a rare class would seem to cost most of a quality budget. Each error
+    is lent in both directions, since which classes a few errors favour is luck too.
     `tilt` holds the log-weights with which labels are chosen.
     """
     errors = (rounded - exact)[confidence(exact, spans).argsort()]
     others = others[confidence(others, spans).argsort()]
     lent = errors[np.arange(len(others)) * len(errors) // len(others)]
-    return expected_cost(others, others + tilt + lent, spans) - expected_cost(others, others + tilt, spans)
+    costs = [expected_cost(others, others + tilt + sign * lent, spans) for sign in (1, -1, 0)]
+    return (costs[0] + costs[1]) / 2 - costs[2]

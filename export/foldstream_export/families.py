@@ -16,6 +16,10 @@ class Layer(NamedTuple):
     output_norm: Any
 
 
+class SiluLayer(Layer):
+    """It has SiLU where the checkpoint has GELU."""
+
+
 class Family(NamedTuple):
     layers: str
     parts: Layer

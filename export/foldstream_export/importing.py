@@ -49,7 +49,7 @@ def import_bundle(name: str, out: Path, sample: Sequence[str], max_tokens: int, 
         if network.heads:
             fit_exit_heads(network, network.tokens(fit), epochs=20)
         draft = Draft(space.bundle, Schema(("text",), id="id"), targets, threads)
-        spec = EncoderWriter(network, draft, name, fit).with_int8(pruning=None)
+        spec = EncoderWriter(network, draft, name, fit).with_int8(prices=None)
         if "int8" in spec.graphs:
             spec = _speed_up(spec, draft, network, choose)
         bundle = draft.seal(spec)

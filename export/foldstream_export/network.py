@@ -58,6 +58,10 @@ class Network(Learner):
             raise FoldstreamError(f"{name} does not choose one class of several, so it cannot be imported.")
         return cls(classifier, tokenizer, max_tokens, exits=exits)
 
+    @property
+    def head_size(self) -> int:
+        return int(self.width // self.config.num_attention_heads)
+
     def pretrained_weights(self) -> set[nn.Parameter]:
         return set(self.classifier.base_model.parameters())
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from foldstream_export.families import Family, Layer
+from foldstream_export.families import Family, Layer, SiluLayer
 from foldstream_export.graphs.builder import CONTRIB, Builder
 
 
@@ -27,7 +27,11 @@ def embed(add: Builder, embeddings: Any, family: Family) -> str:
 
 def after_attention(add: Builder, context: str, hidden: str, layer: Layer) -> str:
     hidden = _norm(add, dense(add, context, layer.mix), hidden, layer.attention_norm)
-    expanded = add("Gelu", dense(add, hidden, layer.expand), domain=CONTRIB)
+    expanded = dense(add, hidden, layer.expand)
+    if isinstance(layer, SiluLayer):
+        expanded = add("QuickGelu", expanded, alpha=1.0, domain=CONTRIB)
+    else:
+        expanded = add("Gelu", expanded, domain=CONTRIB)
     return _norm(add, dense(add, expanded, layer.contract), hidden, layer.output_norm)
 
 

@@ -1,4 +1,4 @@
-"""What a graph's matrix products and GELUs are given on sample texts."""
+"""What a graph's matrix products are given on sample texts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,10 +15,10 @@ Seen = Mapping[str, Floats]
 """By the name of an input: its rows for all the samples."""
 
 
-def observe(model: onnx.ModelProto, width: int, samples: Sequence[Tensors]) -> tuple[Seen, list[Tensors]]:
-    """Inputs of GELUs and of products with matrices at least `width` wide, and each sample's outputs."""
-    matrices, graph = constant_matrices(model, width), model.graph
-    readers = (node for node in graph.node if node.output[0] in matrices or node.op_type == "Gelu")
+def observe(model: onnx.ModelProto, narrowest: int, samples: Sequence[Tensors]) -> tuple[Seen, list[Tensors]]:
+    """Inputs of products with matrices of at least `narrowest` columns, and each sample's outputs."""
+    matrices, graph = constant_matrices(model, narrowest), model.graph
+    readers = (node for node in graph.node if node.output[0] in matrices)
     names = dict.fromkeys(node.input[0] for node in readers)
     watched = onnx.ModelProto()
     watched.CopyFrom(model)

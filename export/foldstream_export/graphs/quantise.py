@@ -17,12 +17,15 @@ _ONE = np.float32(1)
 _DIPS, _ZERO_AFTER_DIP = {"Gelu": 0.17, "QuickGelu": 0.279}, np.uint8(15)
 
 
-def quantise(model: onnx.ModelProto, width: int, seen: Seen, fixing_rows: float) -> onnx.ModelProto:
-    """Replaces each product with a constant matrix of at least `width` columns. Heads stay in fp32.
+def quantise(
+    model: onnx.ModelProto, narrowest: int, width: int, seen: Seen, fixing_rows: float
+) -> onnx.ModelProto:
+    """Replaces each product with a constant matrix of at least `narrowest` columns. Heads stay in fp32.
 
-    An input of that width gets a fixed scale if over `fixing_rows` rows were seen, any other one per token.
+    An input up to `width` wide gets a fixed scale if over `fixing_rows` rows were seen, any other one
+    per token.
     """
-    add, matrices, nodes = Builder("int8"), constant_matrices(model, width), list(model.graph.node)
+    add, matrices, nodes = Builder("int8"), constant_matrices(model, narrowest), list(model.graph.node)
     vectors = {each.name for each in model.graph.initializer if len(each.dims) == 1}
     biased = {each.input[0]: each for each in nodes if each.op_type == "Add" and each.input[1] in vectors}
     dips = {each.output[0]: _DIPS[each.op_type] for each in nodes if each.op_type in _DIPS}
@@ -36,7 +39,7 @@ def quantise(model: onnx.ModelProto, width: int, seen: Seen, fixing_rows: float)
             add("FastGelu", source, name=output, domain=CONTRIB)
         elif output in matrices:
             weights, scales = round_weights(numpy_helper.to_array(matrices[output]), seen[source])
-            if len(weights) == width and len(seen[source]) > fixing_rows and output in biased:
+            if len(weights) <= width and len(seen[source]) > fixing_rows and output in biased:
                 (activations, step), with_bias = by_range(source), biased[output]
                 inputs = activations, weights, step, scales, _ZERO, "", with_bias.input[1]
                 written.add(add("MatMulIntegerToFloat", *inputs, name=with_bias.output[0], domain=CONTRIB))

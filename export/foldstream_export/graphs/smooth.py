@@ -18,9 +18,9 @@ from foldstream_export.graphs.observe import Seen
 _MOVED = 0.75
 
 
-def smooth(model: onnx.ModelProto, width: int, seen: Seen) -> tuple[onnx.ModelProto, Seen]:
-    """An equal model, and what its products see. Only inputs of the encoder's own width are scaled."""
-    matrices = {output: m for output, m in constant_matrices(model, width).items() if m.dims[0] == width}
+def smooth(model: onnx.ModelProto, narrowest: int, width: int, seen: Seen) -> tuple[onnx.ModelProto, Seen]:
+    """An equal model, and what its products see. Inputs wider than the encoder are not scaled."""
+    matrices = {output: m for output, m in constant_matrices(model, narrowest).items() if m.dims[0] <= width}
     readers = defaultdict(list)
     for node in model.graph.node:
         if node.output[0] in matrices:

@@ -6,7 +6,7 @@ their order of addition with the batch's size.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -17,9 +17,9 @@ from foldstream_export.graphs.builder import CONTRIB, Builder
 from foldstream_export.network import Network
 
 
-def build_stages(network: Network, family: Family) -> Iterator[onnx.ModelProto]:
+def build_stages(network: Network, family: Family, layers: Sequence[Layer]) -> Iterator[onnx.ModelProto]:
     config, classifier = network.config, network.classifier
-    layers, width = family.layers_of(classifier), config.hidden_size
+    width = config.hidden_size
     states = ["batch", "length", width]
     for number, (start, depth) in enumerate(zip((0, *network.depths), network.depths, strict=False)):
         add, last = Builder("stage"), depth == len(layers)
@@ -27,7 +27,7 @@ def build_stages(network: Network, family: Family) -> Iterator[onnx.ModelProto]:
         hidden = "hidden" if start else embed(add, classifier.base_model.embeddings, family)
         for layer in layers[start:depth]:
             hidden = _layer(
-                add, hidden, layer, config.num_attention_heads, first_only=layer is layers[-1] and not attends
+                add, hidden, layer, network.head_size, first_only=layer is layers[-1] and not attends
             )
         first = _first_token(add, hidden, "embedding")
         outputs = {"logits": ["batch", 1, config.num_labels], "embedding": ["batch", 1, width]}
@@ -42,8 +42,8 @@ def build_stages(network: Network, family: Family) -> Iterator[onnx.ModelProto]:
         yield add.model({"hidden": states} if start else {"input_ids": states[:2]}, outputs)
 
 
-def _layer(add: Builder, hidden: str, layer: Layer, heads: int, *, first_only: bool) -> str:
-    size = layer.query.out_features // heads
+def _layer(add: Builder, hidden: str, layer: Layer, size: int, *, first_only: bool) -> str:
+    heads = layer.query.out_features // size
 
     def by_head(source: str, part: Any) -> str:
         return add("Reshape", dense(add, source, part), [0, 0, heads, size])

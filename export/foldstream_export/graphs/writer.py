@@ -16,12 +16,14 @@ from foldstream.manifest import EncoderSpec, Exits, Graph, GraphName
 from foldstream.schema import class_spans
 from foldstream.tokens import pad, split_windows
 from foldstream_export.draft import Draft
-from foldstream_export.graphs.feed_forward import cheapen
+from foldstream_export.families import Family, Layer
 from foldstream_export.graphs.half import fuse_and_halve
 from foldstream_export.graphs.observe import Tensors, observe
 from foldstream_export.graphs.packed import build_packed
+from foldstream_export.graphs.pruning import prune
 from foldstream_export.graphs.quantise import quantise
 from foldstream_export.graphs.reference import export_reference, export_traced
+from foldstream_export.graphs.sensitivity import Sensitivity, measure
 from foldstream_export.graphs.smooth import smooth
 from foldstream_export.graphs.stages import build_stages
 from foldstream_export.learner import Learner
@@ -40,7 +42,7 @@ PROBES = (
     "Not bad, not great: 3 out of 5.",
     "The committee votes on the bill tomorrow at 10am.",
 )
-_FITTING_TOKENS, _CHECKED_TOKENS = 16_384, 4096
+_PRUNING_TOKENS, _ROUNDING_TOKENS, _CHECKED_TOKENS = 32_768, 16_384, 4096
 # The most that a graph's probabilities may differ from torch's, on average.
 _TOLERANCE: dict[GraphName, float] = {"fp32": 1e-4, "fp16": 5e-3, "int8": 5e-2}
 
@@ -51,10 +53,11 @@ class EncoderWriter:
         network.to("cpu").eval()
         self._network, self._draft, self._spans = network, draft, class_spans(draft.targets)
         ends = np.cumsum([len(ids) for ids in network.tokens(texts)])
-        self._fitting, self._checked = (
+        self._pruning, self._rounding, self._checked = (
             [*PROBES, *texts[: int(ends.searchsorted(most)) + 1]]
-            for most in (_FITTING_TOKENS, _CHECKED_TOKENS)
+            for most in (_PRUNING_TOKENS, _ROUNDING_TOKENS, _CHECKED_TOKENS)
         )
+        self._sensitivity: Sensitivity | None = None
         self._wanted = np.exp(log_softmax(network.infer(network.tokens(self._checked))[0], self._spans))
         network.tokenizer.save(str(tokenizer := draft.path("tokenizer.json")))
         fp32 = self._fp32 = draft.path("fp32.onnx")
@@ -80,30 +83,42 @@ class EncoderWriter:
         """It runs fp32 at full depth."""
         self.prunes = isinstance(network, Network) and network.family is not None
 
-    def with_int8(self, pruning: float | None) -> EncoderSpec:
+    def with_int8(self, prices: Sequence[float] | None) -> EncoderSpec:
         """`spec`, and an int8 graph if there can be a faithful one. It overwrites the last call's files.
 
-        `pruning` is `cheapen`'s price. None keeps closest to fp32, with GELU and a scale for each token.
+        `prices` are `prune`'s. None keeps closest to fp32, with GELU and a scale for each token.
         """
         network, files = self._network, []
         if not isinstance(network, Network):
             return self.spec
-        stages = build_stages(network, network.family) if network.family else [onnx.load(self._fp32)]
-        windows, _ = split_windows(network.tokens(self._fitting), network.window)
-        batches = (pad([ids], network.pad_id) for ids in windows)
+        family, width = network.family, network.width
+        layers = self._layers(network, family, prices) if family else []
+        stages = build_stages(network, family, layers) if family else [onnx.load(self._fp32)]
+        narrowest = min((layer.query.out_features for layer in layers), default=width)
+        batches = (pad([ids], network.pad_id) for ids in self._windows(self._rounding))
         samples: list[Tensors] = [{"input_ids": ids, "attention_mask": mask} for ids, mask in batches]
         # An input with one row per text shows too little of its range to fix a scale, and gains nothing.
-        fixing_rows = math.inf if pruning is None else len(samples)
+        fixing_rows = math.inf if prices is None else len(samples)
         for done, stage in enumerate(stages):
-            seen, outputs = observe(stage, network.width, samples)
+            seen, outputs = observe(stage, narrowest, samples)
             samples = [{"hidden": each.get("next_hidden")} for each in outputs]
-            # Fewer texts reach a later stage, so its neurons cost less time.
-            reach = 1 - done / len(network.depths)
-            cheaper, seen = (stage, seen) if pruning is None else cheapen(stage, seen, pruning * reach)
-            smoothed, seen = smooth(cheaper, network.width, seen)
+            smoothed, seen = smooth(stage, narrowest, width, seen)
             files.append(self._draft.path(f"int8-{done + 1}.onnx"))
-            onnx.save(quantise(smoothed, network.width, seen, fixing_rows), files[-1])
+            onnx.save(quantise(smoothed, narrowest, width, seen, fixing_rows), files[-1])
         return self._adding(self.spec, "int8", files)
+
+    def _layers(self, network: Network, family: Family, prices: Sequence[float] | None) -> list[Layer]:
+        layers = family.layers_of(network.classifier)
+        # Unless its head attends, the last layer computes one token's row, and has little to save.
+        count = len(layers) - (len(network.heads) < len(network.depths))
+        if prices is None or not count:
+            return layers
+        if self._sensitivity is None:
+            self._sensitivity = measure(network, layers[:count], self._windows(self._pruning), self._spans)
+        return prune(layers[:count], network.head_size, self._sensitivity, prices[:count]) + layers[count:]
+
+    def _windows(self, texts: Sequence[str]) -> list[list[int]]:
+        return split_windows(self._network.tokens(texts), self._network.window)[0]
 
     def _with_cuda(self, spec: EncoderSpec, network: Network) -> EncoderSpec:
         onnx.save(
