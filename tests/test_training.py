@@ -19,7 +19,7 @@ from foldstream_export.network import Network
 from foldstream_export.recipe import Recipe
 from foldstream_export.splits import Splits
 from foldstream_export.stacking import StackerSearch
-from foldstream_export.thresholds import boldest_exits
+from foldstream_export.thresholds import boldest_exits, tightened
 from foldstream_stream import synthetic
 from tests.encoders import run, save_encoder, train_arguments, write_posts
 
@@ -244,6 +244,17 @@ def test_the_exit_threshold_stops_where_the_budget_does():
     )
     assert exits.thresholds == pytest.approx((0.95, 0), abs=1e-5)
     assert take_exits(logits, exits, spans)[1].tolist() == [0, 1, 1]
+
+
+def test_tightening_asks_most_of_the_heads_that_are_furthest_from_the_last():
+    draw, spans = np.random.default_rng(0), [slice(0, 3)]
+    logits = draw.normal(0, 2, (2000, 1, 3)) + draw.normal(size=(2000, 4, 3)) * np.c_[[2, 1, 0.2, 0]]
+    bold, labels = Exits((1, 2, 3, 4), (1.0,) * 4, (0.4, 0.4, 0.4, 0.0)), logits[:, -1].argmax(axis=1)
+    found = tightened(logits, bold, spans, lambda scores: np.mean(scores.argmax(axis=1) != labels) < 0.04)
+    first, second, third, _ = found.thresholds
+    assert first > 0.95 and first > second > 0.85 and third < 0.7
+    assert tightened(logits, bold, spans, lambda _: True) == bold
+    assert not tightened(logits, bold, spans, lambda _: False).thresholds
 
 
 def test_exits_keep_the_budget_of_a_served_model_that_is_deeper_than_its_folds():

@@ -1,6 +1,6 @@
 """What the fine-tuning loop needs of a torch model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,13 +52,17 @@ class Learner(nn.Module):
         return torch.stack(pooled), embedding[counts.cumsum() - counts]
 
     @torch.inference_mode()
-    def infer(self, tokens: Sequence[list[int]]) -> tuple[Floats, Floats]:
+    def infer(
+        self, tokens: Sequence[list[int]], advance: Callable[[int], None] | None = None
+    ) -> tuple[Floats, Floats]:
         self.eval()
         logits = np.empty((len(tokens), len(self.depths), self.classes), np.float32)
         embedding = np.empty((len(tokens), len(self.depths), self.width), np.float16)
         for bucket in buckets([len(ids) for ids in tokens], _INFERENCE_TOKENS):
             result = self.read([tokens[position] for position in bucket])
             logits[bucket], embedding[bucket] = (each.float().cpu().numpy() for each in result)
+            if advance:
+                advance(len(bucket))
         return logits, embedding
 
 

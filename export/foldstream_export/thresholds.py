@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
+from scipy.special import expit
 
 from foldstream.arrays import Floats
 from foldstream.exits import NEVER, confidence, exit_scores, take_exits
@@ -14,8 +15,8 @@ _PRICES = np.geomspace(2000, 2, 50)
 # The last layer computes one token's row, but keys and values for all.
 _LAST_LAYER_SAVING = 0.8
 _ROUNDS = 3
-# Factors on the doubt that thresholds allow. From cautious to bold.
-_DOUBTS = np.linspace(0, 1, 41).tolist()
+# The confidence that the worst head needs. From cautious to bold.
+_LOG_ODDS = np.linspace(10, 0, 101)
 
 
 def boldest_exits(
@@ -43,12 +44,17 @@ def boldest_exits(
 def tightened(
     logits: Floats, exits: Exits, spans: Sequence[slice], acceptable: Callable[[Floats], bool]
 ) -> Exits:
-    """Raises all thresholds together, no further than needed. Being one choice, it takes few texts."""
-    trials = (
-        tuple(max(each, round(1 - doubt * (1 - each), 6)) if each else 0.0 for each in exits.thresholds)
-        for doubt in _DOUBTS
-    )
-    return _last_acceptable(logits, exits, spans, acceptable, trials)
+    """Raises thresholds no further than needed. Being one choice, it takes few texts.
+
+    The further a head's probabilities are from the last head's, the surer it must be.
+    """
+    if not exits.thresholds:
+        return exits
+    probabilities = np.exp(exit_scores(logits, exits, spans))
+    distances = np.abs(probabilities - probabilities[:, -1:]).sum(axis=2).mean(axis=0)[:-1]
+    floors = expit(np.outer(_LOG_ODDS, distances / (distances.max() + 1e-12))).round(6)
+    trials = [(*np.maximum(exits.thresholds[:-1], each).tolist(), 0.0) for each in floors]
+    return _last_acceptable(logits, exits, spans, acceptable, [*trials, exits.thresholds])
 
 
 def _last_acceptable(

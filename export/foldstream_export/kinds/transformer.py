@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from foldstream.terminal import progress
 from foldstream_export.budget import export_within_budget
 from foldstream_export.checks import check_vocabulary
 from foldstream_export.corpus import distinct_texts
@@ -32,7 +33,8 @@ class Trainer:
         corpus, fit = self._job.corpus, self._job.splits.fit
         sample = self._folds.examples.take(np.random.default_rng(0).permutation(fit)[:MOST_TEXTS])
         # Fine-tuning ends with some classes favoured by chance, even on the rows that it learnt from.
-        logits, _ = self._network.infer(sample.tokens[:_SHIFTING_TEXTS])
+        with progress("Balancing classes", len(tokens := sample.tokens[:_SHIFTING_TEXTS])) as advance:
+            logits, _ = self._network.infer(tokens, advance)
         self._network.shift(fit_shifts(logits, sample.labels[:_SHIFTING_TEXTS], corpus.spans))
         folds.logits[fit] += fit_shifts(folds.logits[fit], corpus.labels[fit], corpus.spans)
         if self._network.heads and len(corpus.targets) == 1:
