@@ -1,6 +1,6 @@
 # Training, on CPU or CUDA. From the repository's root:
-#   docker build -f export/Dockerfile -t foldstream-train:0.2.3 .
-#   docker run --user "$(id -u)" -v "$PWD:/data" foldstream-train:0.2.3 train posts.csv --out bundle ...
+#   docker build -f export/Dockerfile -t foldstream-train:0.2.4 .
+#   docker run --user "$(id -u)" -v "$PWD:/data" foldstream-train:0.2.4 train posts.csv --out bundle ...
 FROM python:3.11-slim-bookworm
 ARG EXTRAS=train
 COPY . /source

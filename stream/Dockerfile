@@ -1,6 +1,6 @@
 # The service, without torch. From the repository's root:
-#   docker build -f stream/Dockerfile -t foldstream:0.2.3 .
-#   docker build -f stream/Dockerfile -t foldstream:0.2.3-cuda --build-arg EXTRAS=registry,gpu .
+#   docker build -f stream/Dockerfile -t foldstream:0.2.4 .
+#   docker build -f stream/Dockerfile -t foldstream:0.2.4-cuda --build-arg EXTRAS=registry,gpu .
 # The gpu extra brings CUDA and cuDNN as wheels, and the container runtime brings the driver.
 FROM python:3.11-slim-bookworm
 ARG EXTRAS=registry

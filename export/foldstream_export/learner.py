@@ -55,6 +55,7 @@ class Learner(nn.Module):
     def infer(
         self, tokens: Sequence[list[int]], advance: Callable[[int], None] | None = None
     ) -> tuple[Floats, Floats]:
+        """`advance` is told of each token read."""
         self.eval()
         logits = np.empty((len(tokens), len(self.depths), self.classes), np.float32)
         embedding = np.empty((len(tokens), len(self.depths), self.width), np.float16)
@@ -62,7 +63,7 @@ class Learner(nn.Module):
             result = self.read([tokens[position] for position in bucket])
             logits[bucket], embedding[bucket] = (each.float().cpu().numpy() for each in result)
             if advance:
-                advance(len(bucket))
+                advance(sum(len(tokens[position]) for position in bucket))
         return logits, embedding
 
 

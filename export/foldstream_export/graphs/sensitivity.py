@@ -47,7 +47,7 @@ def measure(
     embedded, *wanted = (torch.empty(sum(lengths), network.width, dtype=torch.half) for _ in watched)
     sizes, moments = torch.empty(len(norms), sum(lengths)), torch.zeros(len(norms), *[network.width] * 2)
     generator, rows = torch.Generator().manual_seed(0), slice(0, 0)
-    with progress("Weighing heads and neurons", len(windows)) as advance:
+    with progress("Weighing heads and neurons", sum(lengths)) as advance:
         for bucket in buckets(lengths, _TOKENS_AT_ONCE):
             ids, mask = network.batch([windows[place] for place in bucket])
             logits, inputs = _watch(network, ids, mask, watched)
@@ -58,7 +58,7 @@ def measure(
             for place, gradient in enumerate(each[mask > 0] for each in gradients):
                 sizes[place, rows] = gradient.norm(dim=1)
                 moments[place] += gradient.T @ gradient
-            advance(len(bucket))
+            advance(rows.stop - rows.start)
     shapes = [(len(list(alike)), length) for length, alike in itertools.groupby(lengths)]
     # Scaled so that an error as large as the values themselves costs 1 in the average half.
     whole = sum(_metric(m).square().sum() * w.float().var() for m, w in zip(moments, wanted, strict=True))

@@ -33,7 +33,8 @@ class Trainer:
         corpus, fit = self._job.corpus, self._job.splits.fit
         sample = self._folds.examples.take(np.random.default_rng(0).permutation(fit)[:MOST_TEXTS])
         # Fine-tuning ends with some classes favoured by chance, even on the rows that it learnt from.
-        with progress("Balancing classes", len(tokens := sample.tokens[:_SHIFTING_TEXTS])) as advance:
+        tokens = sample.tokens[:_SHIFTING_TEXTS]
+        with progress("Balancing classes", sum(map(len, tokens))) as advance:
             logits, _ = self._network.infer(tokens, advance)
         self._network.shift(fit_shifts(logits, sample.labels[:_SHIFTING_TEXTS], corpus.spans))
         folds.logits[fit] += fit_shifts(folds.logits[fit], corpus.labels[fit], corpus.spans)
