@@ -27,11 +27,13 @@ _SPENT = 0.5
 # The same on the served model's rows, where costs are overstated.
 _SPENT_AS_SERVED = 0.75
 _BLURRED_ROWS, _BLUR = 4000, 0.5
+# Rounding flips about one label in a hundred, and a rare class needs many flips for a steady cost.
+_ROUNDED_ROWS = 100_000
 _SAMPLED = 2000
 # `prune`'s price at the first try, as a multiple of the budget, and the share that pruned int8 may cost.
-_FIRST_PRICE, _SPENT_ON_PRUNED = 10, 0.3
+_FIRST_PRICE, _SPENT_ON_PRUNED = 10, 0.4
 # The cost grows with about this power of the price.
-_GROWTH = 1.25
+_GROWTH = 1.5
 _TRIES, _SHORT_OF_LIMIT = 4, 0.8
 
 
@@ -59,7 +61,7 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
         found = thresholds_within(points, unseen, corpus.labels[fit], scores, spec.exits, spans, tilt)
         return replace(exits, thresholds=found)
 
-    allowed = budget * _SPENT_ON_PRUNED
+    allowed, others = budget * _SPENT_ON_PRUNED, _blurred(unseen[:, -1:], spans, _ROUNDED_ROWS)[:, 0]
     # Fewer texts reach a later layer, so pruning it saves less time.
     depths = np.take(exits.depths, take_exits(exact, within(budget - allowed, exact), spans)[1])
     prices = _FIRST_PRICE * budget * np.mean(depths[:, None] > np.arange(exits.depths[-1]), axis=0)
@@ -68,7 +70,7 @@ def export_within_budget(network: Learner, base: str, folds: OutOfFold, job: Job
         if budget and "int8" in spec.graphs:
             rounded = draft.encoder(spec, "int8").logits(texts)
             last = exit_scores(rounded, exits, spans)[:, -1]
-            cost = max(rounding_cost(deepest, last, unseen[:, -1], spans, tilt), 0)
+            cost = max(rounding_cost(deepest, last, others, spans, tilt), 0)
             log.info("This int8 graph is expected to cost %.2f points of macro-F1.", 100 * cost)
         if cost <= allowed or not (writer.prunes and prices.any()):
             break
@@ -100,7 +102,7 @@ def thresholds_within(
     tilt: Floats,
 ) -> tuple[float, ...]:
     """`scores` are out of fold, and `served` are the served model's for texts that it has not seen."""
-    truth, served = _judge(scores, labels, spans), _blurred(served, spans)
+    truth, served = _judge(scores, labels, spans), _blurred(served, spans, _BLURRED_ROWS)
 
     def qualities(taken: Floats) -> Floats:
         return np.array(
@@ -119,12 +121,12 @@ def thresholds_within(
     return tightened(served, exits, spans, lambda taken: served_cost(taken) <= most).thresholds
 
 
-def _blurred(scores: Floats, spans: Sequence[slice]) -> Floats:
+def _blurred(scores: Floats, spans: Sequence[slice], rows: int) -> Floats:
     """Copies of each row, with all its heads moved alike, so that near misses count as partial mistakes.
 
     A budget allows one or two mistakes in a few hundred rows, and their count alone is mostly luck.
     """
-    copies = scores.repeat(-(-_BLURRED_ROWS // len(scores)), axis=0)
+    copies = scores.repeat(-(-rows // len(scores)), axis=0)
     moves = np.random.default_rng(0).normal(0, _BLUR, (len(copies), 1, scores.shape[2]))
     return log_softmax(copies + moves, spans)
 
