@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from foldstream.arrays import Flags, Floats
+from foldstream.arrays import Flags, Floats, Ints
 from foldstream.devices import Device
 from foldstream.manifest import EncoderSpec
 from foldstream.sessions import Session
@@ -13,6 +14,28 @@ from foldstream.tokens import pad, split_windows
 
 # On CPU a run's activations should stay in the core's cache; a GPU wants to be filled.
 TOKENS_PER_RUN = {"cpu": 256, "cuda": 32_768}
+
+
+@dataclass
+class _Block:
+    tensors: dict[str, np.ndarray]
+    """The next stage's inputs."""
+    rows: Ints
+    """Those of their windows that go on."""
+
+    def run(self, stage: Session, budget: int) -> list[dict[str, Floats]]:
+        count, length = len(self.rows), next(iter(self.tensors.values())).shape[1]
+        size, hidden, results = -(-count // -(-count * length // budget)), self.tensors.get("hidden"), []
+        for at in range(0, count, size):
+            rows = self.rows[at : at + size]
+            results.append(stage.run({name: each[rows] for name, each in self.tensors.items()}))
+            if (states := results[-1].pop("next_hidden", None)) is not None:
+                # They overwrite the last stage's, since fresh memory costs more than the copy.
+                hidden = np.empty((count, *states.shape[1:]), states.dtype) if hidden is None else hidden
+                hidden[rows] = states
+        if hidden is not None:
+            self.tensors = {"hidden": hidden}
+        return results
 
 
 class Group:
@@ -25,24 +48,13 @@ class Group:
         windows, self._counts = split_windows([tokens[place] for place in places], spec.window_tokens)
         alike = itertools.groupby(windows, len if device == "cpu" else bool)
         batches = (pad(list(each), spec.pad_id) for _, each in alike)
-        self._blocks: list[dict[str, np.ndarray]] = [
-            {"input_ids": ids, "attention_mask": mask} for ids, mask in batches
+        self._blocks = [
+            _Block({"input_ids": ids, "attention_mask": mask}, np.arange(len(ids))) for ids, mask in batches
         ]
 
     def run(self, stage: Session) -> tuple[Floats, Floats]:
         """Logits and embeddings, by text and exit."""
-        results, blocks = [], []
-        for block in self._blocks:
-            count, length = next(iter(block.values())).shape[:2]
-            size = -(-count // -(-count * length // self._budget))
-            parts = [
-                stage.run({name: each[at : at + size] for name, each in block.items()})
-                for at in range(0, count, size)
-            ]
-            results += parts
-            if "next_hidden" in parts[0]:
-                blocks.append({"hidden": _joined(parts, "next_hidden")})
-        self._blocks = blocks
+        results = [result for block in self._blocks for result in block.run(stage, self._budget)]
         logits, embedding = _joined(results, "logits"), _joined(results, "embedding")
         if len(logits) == len(self._counts):
             return logits, embedding
@@ -52,12 +64,11 @@ class Group:
         return pooled, embedding[starts]
 
     def keep(self, staying: Flags) -> None:
-        windows, blocks, start = staying.repeat(self._counts), [], 0
+        windows, start = staying.repeat(self._counts), 0
         for block in self._blocks:
-            hidden = block["hidden"]
-            if len(hidden := hidden[windows[start : (start := start + len(hidden))]]):
-                blocks.append({"hidden": hidden})
-        self._blocks, self.places, self._counts = blocks, self.places[staying], self._counts[staying]
+            block.rows = block.rows[windows[start : (start := start + len(block.rows))]]
+        self._blocks = [block for block in self._blocks if len(block.rows)]
+        self.places, self._counts = self.places[staying], self._counts[staying]
 
 
 def _joined(parts: Sequence[dict[str, Floats]], name: str) -> Floats:
