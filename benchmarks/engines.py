@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,9 +110,11 @@ def _in_process(name: str, bundle: Path, setup: peers.Setup) -> Callable[..., _T
 
 def _kafka(name: str, bundle: Path, setup: peers.Setup) -> Callable[..., _Timed]:
     """CPU and memory are the worker's. The wall time also holds the broker's share of the same cores."""
+    from confluent_kafka import TopicPartition
+
     from foldstream.bundle import Bundle
     from foldstream_stream.broker import Broker
-    from tests.kafka import Kafka, until
+    from tests.kafka import Kafka
     from tests.serving import Service
 
     global _pid
@@ -122,14 +124,15 @@ def _kafka(name: str, bundle: Path, setup: peers.Setup) -> Callable[..., _Timed]
     service.start(bundle, f"--device={setup.device}", f"--threads={setup.cores}")
     _pid, user = service.process.pid, Bundle.open(bundle).manifest.schema.user
 
-    def prepare(records: Sequence[Record], *_: object) -> _Timed:
-        def done() -> float:
-            return float(service.metric("foldstream_events_total", outcome="prediction"))
+    # Not the worker's metrics: it would be charged for answering each poll.
+    reader = _resources.enter_context(closing(kafka.consumer()))
+    reader.assign([TopicPartition(service.output, each, 0) for each in kafka.partitions(service.output)])
 
+    def prepare(records: Sequence[Record], *_: object) -> _Timed:
         def work() -> list[int]:
-            goal = done() + len(records)
             kafka.send(service.input, [{"value": json.dumps(r), "key": user and r[user]} for r in records])
-            until(lambda: time.sleep(0.1) or done() >= goal, "the predictions", 1800)  # type: ignore[func-returns-value]
+            if len(reader.consume(len(records), 1800)) < len(records):
+                raise TimeoutError("The predictions did not arrive.")
             return []
 
         return work
